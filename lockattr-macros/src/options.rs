@@ -1,0 +1,237 @@
+//! Parses the attribute's options, each on its own. `check` judges them together.
+
+use std::time::Duration;
+
+use proc_macro2::{Span, TokenStream, TokenTree};
+use syn::ext::IdentExt;
+use syn::parse::{Parse, ParseStream};
+use syn::{Error, Expr, ExprLit, Ident, Lit, LitStr, Path, Result, Token};
+
+use crate::{duration, suggest};
+
+const NAMES: [&str; 17] = [
+    "key", "ttl", "wait", "retry", "renew", "max_hold", "min_hold", "mode", "permits", "segments",
+    "when", "client", "guard", "on_error", "on_lost", "release", "crate",
+];
+
+/// What lock4j, `ShedLock` and Redisson call our options, in lower case without underscores.
+const SYNONYMS: [(&str, &str); 12] = [
+    ("keys", "key"),
+    ("name", "key"),
+    ("expire", "ttl"),
+    ("lease", "ttl"),
+    ("leasetime", "ttl"),
+    ("timeout", "wait"),
+    ("waittime", "wait"),
+    ("acquiretimeout", "wait"),
+    ("watchdog", "renew"),
+    ("condition", "when"),
+    ("lockatmostfor", "max_hold"),
+    ("lockatleastfor", "min_hold"),
+];
+
+#[derive(Default)]
+pub(crate) struct Options {
+    /// The option names as written, in order.
+    pub(crate) given: Vec<Ident>,
+    pub(crate) keys: Vec<LitStr>,
+    pub(crate) ttl: Option<Time>,
+    pub(crate) wait: Option<Time>,
+    pub(crate) wait_forever: bool,
+    pub(crate) retry: Option<Time>,
+    pub(crate) max_hold: Option<Time>,
+    pub(crate) min_hold: Option<Time>,
+    pub(crate) renew: Option<Expr>,
+    pub(crate) read: bool,
+    pub(crate) permits: Option<Expr>,
+    pub(crate) segments: Option<Expr>,
+    pub(crate) when: Option<Expr>,
+    pub(crate) client: Option<Expr>,
+    pub(crate) guard: Option<Ident>,
+    pub(crate) on_error: Option<Expr>,
+    pub(crate) finish_on_loss: bool,
+    pub(crate) release_in_background: bool,
+    pub(crate) library: Option<Path>,
+}
+
+pub(crate) enum Time {
+    Known(Duration, Span),
+    Computed(Box<Expr>),
+}
+
+impl Parse for Options {
+    fn parse(input: ParseStream) -> Result<Self> {
+        let mut options = Self::default();
+        while !input.is_empty() {
+            let name = input.call(Ident::parse_any).map_err(|error| {
+                Error::new(error.span(), "expected an option, such as `key = \"stock:<sku>\"`")
+            })?;
+            if !NAMES.iter().any(|known| name == known) {
+                return Err(unknown(&name));
+            }
+            if options.given.contains(&name) {
+                let hint = if name == "key" {
+                    "list several as `key = [\"a\", \"b\"]`"
+                } else {
+                    "remove one"
+                };
+                return Err(Error::new(name.span(), format!("`{name}` is given twice: {hint}")));
+            }
+            if input.parse::<Option<Token![=]>>()?.is_none() || input.is_empty() {
+                return Err(Error::new(
+                    name.span(),
+                    format!("`{name}` needs a value: write `{name} = ...`"),
+                ));
+            }
+            options.set(&name, input)?;
+            options.given.push(name);
+            if !input.is_empty() {
+                input.parse::<Token![,]>()?;
+            }
+        }
+        Ok(options)
+    }
+}
+
+impl Options {
+    fn set(&mut self, name: &Ident, input: ParseStream) -> Result<()> {
+        if name == "crate" {
+            let quoted = input.parse::<Option<LitStr>>()?;
+            self.library = Some(quoted.map_or_else(|| input.parse(), |path| path.parse())?);
+            return Ok(());
+        }
+        let value = ungroup(input.parse()?);
+        match name.to_string().as_str() {
+            "key" => self.keys = templates(value)?,
+            "ttl" => self.ttl = Some(time(name, value)?),
+            "wait" if string(&value).is_some_and(|text| is_forever(&text)) => {
+                self.wait_forever = true
+            }
+            "wait" => self.wait = Some(time(name, value)?),
+            "retry" => self.retry = Some(time(name, value)?),
+            "max_hold" => self.max_hold = Some(time(name, value)?),
+            "min_hold" => self.min_hold = Some(time(name, value)?),
+            "mode" => self.read = choice(name, &value, "write", "read")?,
+            "on_lost" => self.finish_on_loss = choice(name, &value, "cancel", "finish")?,
+            "release" => self.release_in_background = choice(name, &value, "await", "background")?,
+            "renew" => self.renew = Some(code(value, "renew = false")?),
+            "permits" => self.permits = Some(code(value, "permits = 3")?),
+            "segments" => self.segments = Some(code(value, "segments = 0..5")?),
+            "when" => self.when = Some(code(value, "when = qty > 0")?),
+            "client" => self.client = Some(code(value, "client = self.locks")?),
+            "on_error" => self.on_error = Some(code(value, "on_error = |error| None")?),
+            _ => self.guard = Some(binding(&value)?),
+        }
+        Ok(())
+    }
+}
+
+/// The name after `guard =`, from options that may not parse.
+pub(crate) fn guard_name(options: TokenStream) -> Option<Ident> {
+    let tokens: Vec<_> = options.into_iter().collect();
+    tokens.windows(3).find_map(|window| match window {
+        [TokenTree::Ident(option), TokenTree::Punct(equals), value]
+            if option == "guard" && equals.as_char() == '=' =>
+        {
+            let value = TokenStream::from(value.clone());
+            let quoted = || syn::parse2::<LitStr>(value.clone())?.parse();
+            syn::parse2(value.clone()).or_else(|_| quoted()).ok()
+        }
+        _ => None,
+    })
+}
+
+fn unknown(name: &Ident) -> Error {
+    let written = name.to_string();
+    let folded = written.to_lowercase().replace('_', "");
+    let synonym = SYNONYMS.iter().find(|(theirs, _)| *theirs == folded).map(|(_, ours)| *ours);
+    let help = match synonym.or_else(|| suggest::nearest(&written, NAMES)) {
+        Some(ours) => format!("did you mean `{ours}`?"),
+        None => format!("the options are {}", suggest::list(NAMES)),
+    };
+    Error::new(name.span(), format!("unknown option `{name}`; {help}"))
+}
+
+/// `macro_rules!` wraps the fragments it passes on in invisible groups.
+fn ungroup(value: Expr) -> Expr {
+    match value {
+        Expr::Group(group) => ungroup(*group.expr),
+        other => other,
+    }
+}
+
+fn string(value: &Expr) -> Option<LitStr> {
+    match value {
+        Expr::Lit(ExprLit { lit: Lit::Str(text), .. }) => Some(text.clone()),
+        _ => None,
+    }
+}
+
+fn is_forever(text: &LitStr) -> bool {
+    text.value().trim().eq_ignore_ascii_case("forever")
+}
+
+fn templates(value: Expr) -> Result<Vec<LitStr>> {
+    let values = match value {
+        Expr::Array(list) if list.elems.is_empty() => {
+            return Err(Error::new_spanned(list, "the list of keys is empty: add a template"));
+        }
+        Expr::Array(list) => list.elems.into_iter().map(ungroup).collect(),
+        one => vec![one],
+    };
+    let help = "a key is a string literal, such as \"stock:<sku>\"; for a computed key use `client.lock(key).run(..)`";
+    values
+        .iter()
+        .map(|value| string(value).ok_or_else(|| Error::new_spanned(value, help)))
+        .collect()
+}
+
+fn time(name: &Ident, value: Expr) -> Result<Time> {
+    let (text, span) = match &value {
+        Expr::Lit(ExprLit { lit: Lit::Str(text), .. }) if is_forever(text) => {
+            let message = format!(
+                "only `wait` can be \"forever\": give `{name}` a duration, such as \"30s\""
+            );
+            return Err(Error::new(text.span(), message));
+        }
+        Expr::Lit(ExprLit { lit: Lit::Str(text), .. }) => (text.value(), text.span()),
+        Expr::Lit(_) | Expr::Unary(syn::ExprUnary { op: syn::UnOp::Neg(_), .. }) => {
+            let message = format!(
+                "`{name}` needs a unit, in quotes: write `{name} = \"10s\"`, or give a `Duration`; {}",
+                duration::UNIT_NAMES
+            );
+            return Err(Error::new_spanned(value, message));
+        }
+        _ => return Ok(Time::Computed(Box::new(value))),
+    };
+    duration::parse(&text)
+        .map(|duration| Time::Known(duration, span))
+        .map_err(|cause| Error::new(span, format!("`{name}` is not a duration: {cause}")))
+}
+
+/// True for `other`, false for `default`.
+fn choice(name: &Ident, value: &Expr, default: &str, other: &str) -> Result<bool> {
+    match string(value).map(|text| text.value()) {
+        Some(text) if text == default || text == other => Ok(text == other),
+        _ => Err(Error::new_spanned(
+            value,
+            format!("`{name}` is \"{default}\" (the default) or \"{other}\""),
+        )),
+    }
+}
+
+fn code(value: Expr, example: &str) -> Result<Expr> {
+    match string(&value) {
+        Some(text) => Err(Error::new(
+            text.span(),
+            format!("expected Rust code, not a string, as in `{example}`"),
+        )),
+        None => Ok(value),
+    }
+}
+
+fn binding(value: &Expr) -> Result<Ident> {
+    syn::parse2(quote::ToTokens::to_token_stream(value)).map_err(|_| {
+        Error::new_spanned(value, "`guard` takes a name for the lease, as in `guard = lock`")
+    })
+}
