@@ -1,0 +1,220 @@
+//! A majority of independent servers, each holding the native format without a queue.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures_util::stream::{FuturesUnordered, StreamExt};
+use futures_util::{FutureExt, TryFutureExt};
+use tokio::time::Instant;
+
+use super::{Answer, Backend, Key, Kind, Limit, Native, Pending, Terms, Ticket, reply};
+use crate::error::{ErrorKind, LockError, Result};
+use crate::info::LockInfo;
+use crate::lines::Lines;
+use crate::net::{Plan, Request, parse};
+use crate::util::before;
+
+/// How long a split vote waits for the rest, once a majority has answered. They may be frozen.
+const STRAGGLERS: Duration = Duration::from_millis(30);
+
+pub(crate) struct Quorum {
+    servers: Vec<Native>,
+    /// A key's releases are announced on this, then the key.
+    channels: String,
+}
+
+struct Votes<T> {
+    yes: Vec<T>,
+    no: Vec<T>,
+    failures: Vec<LockError>,
+}
+
+impl Quorum {
+    pub(crate) fn new(plans: Vec<Plan>, prefix: &str, client: &str, lines: &Arc<Lines>) -> Self {
+        let channels = format!("{prefix}lockattr:freed:");
+        let server = |plan: Plan| {
+            let (lines, channels) = (lines.clone(), channels.clone());
+            let net = plan.open(move |channel, _| {
+                lines.freed(channel.strip_prefix(&channels).unwrap_or_default())
+            });
+            Native::over(net, prefix, client, Instant::now())
+        };
+        Self { servers: plans.into_iter().map(server).collect(), channels }
+    }
+
+    fn majority(&self) -> usize {
+        self.servers.len() / 2 + 1
+    }
+
+    /// Asks every server, and stops listening as soon as the outcome is known. Requests that must
+    /// still reach the others are marked `even_if_abandoned`.
+    async fn poll<'a, T, F>(
+        &'a self,
+        ask: impl Fn(&'a Native) -> F,
+        is_yes: fn(&T) -> bool,
+        grace: Option<Duration>,
+    ) -> Votes<T>
+    where
+        F: Future<Output = Result<T>>,
+    {
+        let mut open: FuturesUnordered<F> = self.servers.iter().map(ask).collect();
+        let mut votes = Votes { yes: Vec::new(), no: Vec::new(), failures: Vec::new() };
+        let mut deadline = None;
+        while let Some(Some(vote)) = before(deadline, open.next()).await {
+            match vote {
+                Ok(vote) if is_yes(&vote) => votes.yes.push(vote),
+                Ok(vote) => votes.no.push(vote),
+                Err(error) => votes.failures.push(error),
+            }
+            if votes.yes.len() >= self.majority()
+                || self.is_veto(votes.no.len())
+                || self.is_veto(votes.failures.len())
+            {
+                break;
+            }
+            if deadline.is_none() && votes.yes.len() + votes.no.len() >= self.majority() {
+                deadline = grace.map(|grace| Instant::now() + grace);
+            }
+        }
+        votes
+    }
+
+    /// Whether so many servers leave too few for a majority.
+    fn is_veto(&self, count: usize) -> bool {
+        self.servers.len() - count < self.majority()
+    }
+
+    /// The answers of a majority, whatever they are.
+    async fn gather<'a, T>(&'a self, ask: impl Fn(&'a Native) -> Pending<'a, T>) -> Result<Vec<T>> {
+        let votes = self.poll(ask, |_| true, None).await;
+        if votes.yes.len() >= self.majority() { Ok(votes.yes) } else { Err(self.too_few(&votes)) }
+    }
+
+    fn too_few<T>(&self, votes: &Votes<T>) -> LockError {
+        let refusals =
+            votes.failures.iter().filter(|error| error.kind() == ErrorKind::Config).count();
+        let kind = if self.is_veto(refusals) { ErrorKind::Config } else { ErrorKind::Unavailable };
+        let causes: Vec<_> = votes.failures.iter().map(LockError::cause).collect();
+        let (needed, all) = (self.majority(), self.servers.len());
+        LockError::new(
+            kind,
+            format!("{needed} of {all} servers must agree, and too few did: {}", causes.join("; ")),
+        )
+        .in_doubt()
+    }
+
+    fn channel(&self, key: &str) -> String {
+        [&self.channels, key].concat()
+    }
+
+    async fn attempt(&self, ticket: &Ticket, terms: Terms, wait: bool) -> Result<Answer> {
+        let ask = |server| {
+            let request = Native::attempt(server, ticket, terms).even_if_abandoned();
+            server.net.send(request).map(|reply| reply::answer(reply?))
+        };
+        let mut votes =
+            self.poll(ask, |answer| matches!(answer, Answer::Granted), Some(STRAGGLERS)).await;
+        if votes.yes.len() >= self.majority() {
+            return Ok(Answer::Granted);
+        }
+        for server in &self.servers {
+            // Follows the attempt on the same connection. Nobody is woken: nothing was freed.
+            let undo = server.releasing(ticket);
+            server.net.post(if wait { undo.listening(self.channel(&ticket.key)) } else { undo });
+        }
+        let answered = votes.yes.len() + votes.no.len();
+        let is_busy = answered >= self.majority() || self.is_veto(votes.no.len());
+        votes.no.pop().filter(|_| is_busy).ok_or_else(|| self.too_few(&votes))
+    }
+
+    fn announce(&self, server: &Native, key: &str) {
+        server.net.post(Request::command("PUBLISH", &self.channel(key).into()).arg(""));
+    }
+}
+
+impl Backend for Quorum {
+    fn kind(&self) -> Kind {
+        Kind::Quorum
+    }
+
+    fn supports(&self, limit: Limit) -> Result<()> {
+        if limit == Limit::EXCLUSIVE || limit == Limit::READ {
+            return Ok(());
+        }
+        Err(LockError::config(
+            "a quorum cannot enforce `permits`: different majorities would admit too many holders",
+        ))
+    }
+
+    fn acquire<'a>(&'a self, ticket: &'a Ticket, terms: Terms, wait: bool) -> Pending<'a, Answer> {
+        Box::pin(self.attempt(ticket, terms, wait))
+    }
+
+    fn renew<'a>(&'a self, ticket: &'a Ticket, terms: Terms) -> Pending<'a, bool> {
+        Box::pin(async move {
+            let ask = |server| {
+                let request = Native::renewing(server, ticket, terms.ttl).even_if_abandoned();
+                server.net.send(request).map(|reply| reply::confirmed(reply?))
+            };
+            let votes = self.poll(ask, |held| *held, None).await;
+            let held = votes.yes.len() >= self.majority();
+            if held || self.is_veto(votes.no.len()) { Ok(held) } else { Err(self.too_few(&votes)) }
+        })
+    }
+
+    fn release<'a>(&'a self, ticket: &'a Ticket) -> Pending<'a, bool> {
+        Box::pin(async move {
+            let ask = |server| {
+                let request = Native::releasing(server, ticket);
+                let reply = server.net.send(request);
+                self.announce(server, &ticket.key);
+                reply.and_then(async |reply| parse::<bool>(reply.value))
+            };
+            let votes = self.poll(ask, |held| *held, Some(STRAGGLERS)).await;
+            if self.is_veto(votes.no.len()) {
+                return Ok(false);
+            }
+            if votes.yes.len() + votes.no.len() >= self.majority() {
+                Ok(true)
+            } else {
+                Err(self.too_few(&votes))
+            }
+        })
+    }
+
+    fn draw_fence<'a>(&'a self, _keys: &'a [Key]) -> Pending<'a, i64> {
+        let cause = "a quorum has no single counter to order its leases, so no `fence()`";
+        Box::pin(std::future::ready(Err(LockError::config(cause))))
+    }
+
+    fn inspect<'a>(&'a self, key: &'a Key) -> Pending<'a, Option<LockInfo>> {
+        // Any majority includes a server that knows of the holder.
+        let fullest = |views: Vec<Option<LockInfo>>| {
+            views.into_iter().flatten().max_by_key(|info| info.holders.len())
+        };
+        Box::pin(self.gather(move |server| server.inspect(key)).map_ok(fullest))
+    }
+
+    fn force_release<'a>(&'a self, key: &'a Key) -> Pending<'a, bool> {
+        Box::pin(async move {
+            let refusal = |error: &LockError| error.kind() == ErrorKind::InvalidInput;
+            let votes = self.poll(|server| server.force_release(key), |_| true, None).await;
+            if votes.yes.len() < self.majority() {
+                let refused = votes.failures.iter().position(refusal);
+                return Err(
+                    refused.map_or_else(|| self.too_few(&votes), |at| votes.failures[at].clone())
+                );
+            }
+            self.servers.iter().for_each(|server| self.announce(server, key));
+            Ok(votes.yes.contains(&true))
+        })
+    }
+
+    fn keys<'a>(&'a self, prefix: &'a str) -> Pending<'a, Vec<Key>> {
+        Box::pin(self.gather(move |server| server.keys(prefix)).map_ok(|lists| lists.concat()))
+    }
+
+    fn ping(&self) -> Pending<'_, ()> {
+        Box::pin(self.gather(Native::ping).map_ok(drop))
+    }
+}

@@ -1,0 +1,145 @@
+//! The error type.
+
+use std::sync::Arc;
+use std::{fmt, io};
+
+/// Why a call failed. "The body" is that of the call that raised the error, not of its callers.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum ErrorKind {
+    /// Someone else held the lock for all of `wait`. The body did not start.
+    Busy,
+    /// Redis did not answer, or too few replicas or servers did. The body did not start.
+    Unavailable,
+    /// No client, a bad URL, refused credentials or ACL, or an option that the backend lacks. The
+    /// body did not start.
+    Config,
+    /// A key or an option is out of range. The body did not start.
+    InvalidInput,
+    /// What the call tree already holds makes the request impossible. The body did not start.
+    Deadlock,
+    /// The lease ended under the body, whose effects may have happened.
+    Lost,
+    /// `max_hold` passed under the body, whose effects may have happened.
+    HeldTooLong,
+}
+
+/// A failed call. The message names the key and the cause, and never a password.
+///
+/// ```
+/// use lockattr::{ErrorKind, LockError};
+///
+/// let error = LockError::from(ErrorKind::Busy); // for your own tests
+/// assert_eq!(error.kind(), ErrorKind::Busy);
+/// ```
+#[derive(Clone)]
+pub struct LockError(Arc<Details>);
+
+#[derive(Clone)]
+struct Details {
+    kind: ErrorKind,
+    key: Option<String>,
+    cause: String,
+    in_doubt: bool,
+}
+
+pub(crate) type Result<T, E = LockError> = std::result::Result<T, E>;
+
+impl LockError {
+    /// What went wrong, for matching.
+    #[must_use]
+    pub fn kind(&self) -> ErrorKind {
+        self.0.kind
+    }
+
+    /// The key concerned, without the client's prefix.
+    #[must_use]
+    pub fn key(&self) -> Option<&str> {
+        self.0.key.as_deref()
+    }
+
+    pub(crate) fn new(kind: ErrorKind, cause: impl Into<String>) -> Self {
+        Self(Arc::new(Details { kind, key: None, cause: cause.into(), in_doubt: false }))
+    }
+
+    pub(crate) fn config(cause: impl Into<String>) -> Self {
+        Self::new(ErrorKind::Config, cause)
+    }
+
+    pub(crate) fn invalid(cause: impl Into<String>) -> Self {
+        Self::new(ErrorKind::InvalidInput, cause)
+    }
+
+    pub(crate) fn unavailable(cause: impl Into<String>) -> Self {
+        Self::new(ErrorKind::Unavailable, cause)
+    }
+
+    /// Marks a failed request that Redis may have carried out, or may yet.
+    pub(crate) fn in_doubt(mut self) -> Self {
+        Arc::make_mut(&mut self.0).in_doubt = true;
+        self
+    }
+
+    pub(crate) fn is_in_doubt(&self) -> bool {
+        self.0.in_doubt
+    }
+
+    pub(crate) fn for_key(mut self, key: &str) -> Self {
+        if self.0.key.is_none() {
+            Arc::make_mut(&mut self.0).key = Some(key.into());
+        }
+        self
+    }
+
+    pub(crate) fn cause(&self) -> &str {
+        &self.0.cause
+    }
+}
+
+impl fmt::Display for LockError {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("lock")?;
+        // Keys come from users' input: escaped and cut short, one cannot forge or flood a log.
+        match self.key().map(|key| (key, key.char_indices().nth(256))) {
+            Some((key, Some((end, _)))) => write!(f, " {:?}...", &key[..end])?,
+            Some((key, None)) => write!(f, " {key:?}")?,
+            None => {}
+        }
+        f.write_str(match self.kind() {
+            ErrorKind::Busy => " is busy",
+            ErrorKind::Unavailable => " is unavailable",
+            ErrorKind::Config => " is misconfigured",
+            ErrorKind::InvalidInput => " has invalid input",
+            ErrorKind::Deadlock => " would deadlock",
+            ErrorKind::Lost => " was lost",
+            ErrorKind::HeldTooLong => " was held too long",
+        })?;
+        if self.cause().is_empty() { Ok(()) } else { write!(f, ": {}", self.cause()) }
+    }
+}
+
+impl fmt::Debug for LockError {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:?}({self})", self.kind())
+    }
+}
+
+impl std::error::Error for LockError {}
+
+impl From<ErrorKind> for LockError {
+    fn from(kind: ErrorKind) -> Self {
+        Self::new(kind, "")
+    }
+}
+
+impl From<LockError> for io::Error {
+    fn from(error: LockError) -> Self {
+        let kind = match error.kind() {
+            ErrorKind::Busy => io::ErrorKind::ResourceBusy,
+            ErrorKind::InvalidInput => io::ErrorKind::InvalidInput,
+            ErrorKind::Deadlock => io::ErrorKind::Deadlock,
+            _ => io::ErrorKind::Other,
+        };
+        Self::new(kind, error)
+    }
+}

@@ -1,0 +1,258 @@
+//! Parses URLs. A standard parser cannot: these list several hosts, and people paste passwords
+//! into them unescaped. No message quotes the URL, since any part of a bad one may be a password.
+
+use std::fmt;
+
+use percent_encoding::percent_decode_str;
+
+use super::Credentials;
+
+pub(super) struct Url {
+    pub(super) shape: Shape,
+    #[cfg_attr(not(feature = "tls"), allow(dead_code))]
+    pub(super) tls: bool,
+    /// Never empty.
+    pub(super) addresses: Vec<Address>,
+    pub(super) credentials: Option<Credentials>,
+    pub(super) database: i64,
+}
+
+#[derive(Debug, PartialEq)]
+pub(super) enum Shape {
+    Single,
+    #[cfg(feature = "cluster")]
+    Cluster,
+    /// With the primary's name.
+    #[cfg(feature = "sentinel")]
+    Sentinel(String),
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(super) enum Address {
+    Tcp(String, u16),
+    Unix(String),
+}
+
+impl fmt::Display for Address {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Tcp(host, port) if host.contains(':') => write!(f, "[{host}]:{port}"),
+            Self::Tcp(host, port) => write!(f, "{host}:{port}"),
+            Self::Unix(path) => f.write_str(path),
+        }
+    }
+}
+
+const SCHEMES: &str = "the URL must start with redis://, rediss://, valkey://, unix://, memory://, redis+cluster:// or redis+sentinel://";
+
+/// `None` for `memory://`.
+pub(super) fn parse(text: &str) -> Result<Option<Url>, String> {
+    let (scheme, rest) = text.trim().split_once("://").ok_or(SCHEMES)?;
+    let scheme = scheme.to_ascii_lowercase();
+    let (transport, topology) = match scheme.split_once('+').unwrap_or((&scheme, "")) {
+        ("memory", "") if rest.is_empty() || rest == "/" => return Ok(None),
+        ("memory", "") => {
+            return Err("memory:// takes no name: share locks by cloning the client".into());
+        }
+        ("unix", "") | ("redis" | "valkey", "unix") => return unix(rest).map(Some),
+        parts @ ("redis" | "rediss" | "valkey" | "valkeys", "" | "cluster" | "sentinel") => parts,
+        _ => return Err(SCHEMES.into()),
+    };
+    let tls = matches!(transport, "rediss" | "valkeys");
+    let features = [
+        ("tls", tls && !cfg!(feature = "tls")),
+        ("cluster", topology == "cluster" && !cfg!(feature = "cluster")),
+        ("sentinel", topology == "sentinel" && !cfg!(feature = "sentinel")),
+    ];
+    let missing: Vec<_> =
+        features.iter().filter(|(_, is_missing)| *is_missing).map(|(name, _)| *name).collect();
+    if !missing.is_empty() {
+        return Err(format!(
+            "{scheme}:// needs a cargo feature that is off: add `features = {missing:?}` to lockattr"
+        ));
+    }
+
+    // The last `@` ends the log-in, so a password may hold `@`, `/`, `?` and `#` as they are.
+    let (login, rest) = rest.rsplit_once('@').unwrap_or(("", rest));
+    if login.contains('?')
+        && login.split('?').next().is_some_and(|start| start.contains('/'))
+        && login.contains('=')
+    {
+        return Err(
+            "the URL's `@` is ambiguous: percent-encode the special characters in the password"
+                .into(),
+        );
+    }
+    let (rest, query) = rest.split_once('?').unwrap_or((rest, ""));
+    let (hosts, path) = rest.split_once('/').unwrap_or((rest, ""));
+    let default_port = if topology == "sentinel" { 26379 } else { 6379 };
+    let addresses = hosts
+        .split(',')
+        .map(|host| address(host.trim(), default_port))
+        .collect::<Result<Vec<_>, _>>()?;
+    let mut path = path.split('/').filter(|part| !part.is_empty());
+    let shape = match topology {
+        #[cfg(feature = "cluster")]
+        "cluster" => Shape::Cluster,
+        #[cfg(feature = "sentinel")]
+        "sentinel" => Shape::Sentinel(decode(
+            path.next().ok_or("name the primary, as in redis+sentinel://host:26379/mymaster")?,
+        )?),
+        _ if addresses.len() > 1 => {
+            return Err(
+                "several hosts need redis+cluster://, redis+sentinel:// or `Client::quorum`".into(),
+            );
+        }
+        _ => Shape::Single,
+    };
+    let mut url = Url {
+        shape,
+        tls,
+        addresses,
+        credentials: credentials(login)?,
+        database: path.next().map_or(Ok(0), database)?,
+    };
+    if path.next().is_some() {
+        return Err("the URL's path goes on after the database number".into());
+    }
+    apply_query(&mut url, query)?;
+    if topology == "cluster" && url.database != 0 {
+        return Err("a cluster has only database 0".into());
+    }
+    Ok(Some(url))
+}
+
+fn unix(rest: &str) -> Result<Url, String> {
+    let (login, rest) = rest
+        .split_once("@/")
+        .filter(|_| !rest.starts_with('/'))
+        .map_or(("", rest), |(login, _)| (login, &rest[login.len() + 1..]));
+    let (path, query) = rest.split_once('?').unwrap_or((rest, ""));
+    if !path.starts_with('/') {
+        return Err("a socket's path must be absolute, as in unix:///run/redis.sock".into());
+    }
+    let addresses = vec![Address::Unix(decode(path)?)];
+    let mut url = Url {
+        shape: Shape::Single,
+        tls: false,
+        addresses,
+        credentials: credentials(login)?,
+        database: 0,
+    };
+    apply_query(&mut url, query)?;
+    Ok(url)
+}
+
+fn credentials(login: &str) -> Result<Option<Credentials>, String> {
+    match login.split_once(':') {
+        _ if login.is_empty() || login == ":" => Ok(None),
+        Some((user, password)) => Ok(Some(Credentials { user: decode(user)?, password: decode(password)? })),
+        None => Err("the text before `@` could be a user or a password: write `:password@` or `user:password@`".into()),
+    }
+}
+
+/// An option that is ignored could put two services in different databases, so none is.
+fn apply_query(url: &mut Url, query: &str) -> Result<(), String> {
+    let blank = || Credentials { user: String::new(), password: String::new() };
+    for pair in query.split('&').filter(|pair| !pair.is_empty()) {
+        match pair.split_once('=').unwrap_or((pair, "")) {
+            ("db", number) if url.database == 0 || database(number) == Ok(url.database) => url.database = database(number)?,
+            ("db", _) => return Err("the URL names two different databases".into()),
+            ("user" | "username", user) => url.credentials.get_or_insert_with(blank).user = decode(user)?,
+            ("pass" | "password", password) => url.credentials.get_or_insert_with(blank).password = decode(password)?,
+            // Says how to talk, not to whom. It is always RESP3.
+            ("protocol", _) => {}
+            _ => return Err("the URL's query may hold only db, user and pass: set the rest on `Client::builder`".into()),
+        }
+    }
+    Ok(())
+}
+
+fn address(text: &str, default_port: u16) -> Result<Address, String> {
+    let (host, port) = match text.strip_prefix('[').and_then(|rest| rest.split_once(']')) {
+        Some((host, rest)) if rest.is_empty() || rest.starts_with(':') => {
+            (host, rest.strip_prefix(':'))
+        }
+        _ => text.split_once(':').map_or((text, None), |(host, port)| (host, Some(port))),
+    };
+    if host.is_empty() || !host.chars().all(|c| c.is_alphanumeric() || ".-_:%".contains(c)) {
+        return Err(
+            "the URL has a missing or invalid host; an IPv6 address goes in brackets".into()
+        );
+    }
+    match port.map_or(Ok(default_port), str::parse) {
+        Ok(port @ 1..) => Ok(Address::Tcp(host.to_lowercase(), port)),
+        _ => Err("the URL's port must be a number from 1 to 65535".into()),
+    }
+}
+
+fn database(text: &str) -> Result<i64, String> {
+    text.parse::<u32>().map(i64::from).map_err(|_| "the URL's database must be a number".into())
+}
+
+fn decode(text: &str) -> Result<String, String> {
+    let decoded = percent_decode_str(text).decode_utf8();
+    decoded
+        .map(String::from)
+        .map_err(|_| "a `%` escape in the URL is not UTF-8: write a literal `%` as `%25`".into())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn read(text: &str) -> (String, Option<(String, String)>, i64) {
+        let url = parse(text).unwrap().unwrap();
+        let hosts: Vec<_> = url.addresses.iter().map(Address::to_string).collect();
+        (hosts.join(","), url.credentials.map(|login| (login.user, login.password)), url.database)
+    }
+
+    #[test]
+    fn reads_what_people_type() {
+        for (text, hosts, login, database) in [
+            (" REDIS://Cache/ \n", "cache:6379", None, 0),
+            ("valkey://[::1]:7/2", "[::1]:7", None, 2),
+            ("redis://:p@s/s#w?d@h:1/3", "h:1", Some(("", "p@s/s#w?d")), 3),
+            ("redis://u:a%40b:c@h?db=4&protocol=resp3", "h:6379", Some(("u", "a@b:c")), 4),
+            ("unix:///run/r.sock?db=1&pass=a@/b", "/run/r.sock", Some(("", "a@/b")), 1),
+            ("unix://u:p@/run/r.sock", "/run/r.sock", Some(("u", "p")), 0),
+        ] {
+            let login = login.map(|(user, password)| (user.to_owned(), password.to_owned()));
+            assert_eq!(read(text), (hosts.to_owned(), login, database), "{text}");
+        }
+    }
+
+    #[test]
+    fn names_the_fault_and_never_the_password() {
+        for (text, cause) in [
+            ("localhost:6379", "must start with"),
+            ("hunter2://h", "must start with"),
+            ("redis://", "host"),
+            ("redis://hunter2@h", "user or a password"),
+            ("redis://u:hunter2", "port"),
+            ("redis://:hunter2@h:70000", "port"),
+            ("redis://h/hunter2", "database"),
+            ("redis://h/1?db=2", "two different"),
+            ("redis://h?timeout=hunter2", "query"),
+            ("redis://h:1/0?password=x@hunter2", "ambiguous"),
+            ("redis://a,b", "several hosts"),
+            ("memory://hunter2", "no name"),
+            ("unix://hunter2", "absolute"),
+        ] {
+            let message = parse(text).err().unwrap_or_else(|| panic!("{text} was accepted"));
+            assert!(message.contains(cause) && !message.contains("hunter2"), "{text}: {message}");
+        }
+    }
+
+    #[cfg(all(feature = "cluster", feature = "sentinel", feature = "tls"))]
+    #[test]
+    fn reads_topologies() {
+        assert_eq!(read("rediss+cluster://a:1, b"), ("a:1,b:6379".into(), None, 0));
+        assert_eq!(read("redis+sentinel://a,b:2/main/5"), ("a:26379,b:2".into(), None, 5));
+        assert_eq!(
+            parse("redis+sentinel://a/main").unwrap().unwrap().shape,
+            Shape::Sentinel("main".into())
+        );
+        assert!(parse("redis+sentinel://a").is_err() && parse("redis+cluster://a/1").is_err());
+    }
+}

@@ -1,0 +1,39 @@
+//! Small helpers over std and tokio.
+
+use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
+
+use tokio::time::Instant;
+
+/// No user code runs under our mutexes, so a poisoned one still holds whole data.
+pub(crate) fn locked<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// The future's output, or `None` once the deadline passes.
+pub(crate) async fn before<F: Future>(deadline: Option<Instant>, future: F) -> Option<F::Output> {
+    match deadline {
+        Some(deadline) => tokio::time::timeout_at(deadline, future).await.ok(),
+        None => Some(future.await),
+    }
+}
+
+/// `None` stands for never, which is also what a span too long for the clock means.
+pub(crate) fn after(from: Instant, span: Duration) -> Option<Instant> {
+    const DECADE: Duration = Duration::from_secs(10 * 365 * 86_400);
+    (span < DECADE).then(|| from + span)
+}
+
+pub(crate) fn earliest(a: Option<Instant>, b: Option<Instant>) -> Option<Instant> {
+    a.into_iter().chain(b).min()
+}
+
+/// Half to all of `span`, so that rivals drift apart and none sleeps longer than it was told.
+pub(crate) fn jitter(span: Duration) -> Duration {
+    span.mul_f64(0.5 + fastrand::f64() / 2.0)
+}
+
+/// Rounded up: Redis must keep a key at least as long as we count on it.
+pub(crate) fn millis(span: Duration) -> u64 {
+    u64::try_from(span.as_nanos().div_ceil(1_000_000)).unwrap_or(u64::MAX)
+}
