@@ -1,0 +1,88 @@
+//! Any backend behind one face, for the suites that run on all of them.
+
+use lockattr::{Client, ClientBuilder, Protocol};
+
+use crate::{Cluster, Sentinels, Server};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
+pub enum Topology {
+    Memory,
+    Single,
+    /// One primary, whose replica must acknowledge.
+    Replicated,
+    Sentinel,
+    Cluster,
+    Quorum,
+    Redisson,
+}
+
+pub enum Deployment {
+    Memory(Client),
+    Servers(Topology, Vec<Server>),
+    Sentinel(Sentinels),
+    Cluster(Cluster),
+}
+
+impl Topology {
+    /// A client for this topology at these URLs.
+    pub fn builder(self, urls: &[String]) -> ClientBuilder {
+        match self {
+            Self::Quorum => Client::quorum_builder(urls),
+            Self::Replicated => Client::builder(&urls[0]).replicas(1),
+            Self::Redisson => Client::builder(&urls[0]).protocol(Protocol::Redisson),
+            _ => Client::builder(&urls[0]),
+        }
+    }
+}
+
+impl Deployment {
+    pub fn start(topology: Topology) -> Self {
+        match topology {
+            Topology::Memory => Self::Memory(Client::in_memory()),
+            Topology::Single | Topology::Redisson => Self::Servers(topology, vec![Server::start()]),
+            Topology::Replicated => {
+                let primary = Server::start();
+                let replica = primary.replica();
+                Self::Servers(topology, vec![primary, replica])
+            }
+            Topology::Quorum => Self::Servers(topology, (0..3).map(|_| Server::start()).collect()),
+            Topology::Sentinel => Self::Sentinel(Sentinels::start(1)),
+            Topology::Cluster => Self::Cluster(Cluster::start(true)),
+        }
+    }
+
+    pub fn topology(&self) -> Topology {
+        match self {
+            Self::Memory(_) => Topology::Memory,
+            Self::Servers(topology, _) => *topology,
+            Self::Sentinel(_) => Topology::Sentinel,
+            Self::Cluster(_) => Topology::Cluster,
+        }
+    }
+
+    pub fn urls(&self) -> Vec<String> {
+        match self {
+            Self::Memory(_) => vec!["memory://".into()],
+            Self::Servers(_, servers) => servers.iter().map(Server::url).collect(),
+            Self::Sentinel(sentinels) => vec![sentinels.url()],
+            Self::Cluster(cluster) => vec![cluster.url()],
+        }
+    }
+
+    pub fn servers(&self) -> &[Server] {
+        match self {
+            Self::Memory(_) => &[],
+            Self::Servers(_, servers)
+            | Self::Sentinel(Sentinels { servers, .. })
+            | Self::Cluster(Cluster { nodes: servers }) => servers,
+        }
+    }
+
+    /// A rival of every other client with this prefix.
+    pub fn client(&self, prefix: &str) -> Client {
+        match self {
+            Self::Memory(client) => client.clone(),
+            _ => self.topology().builder(&self.urls()).prefix(prefix).build().unwrap(),
+        }
+    }
+}

@@ -1,0 +1,95 @@
+//! Real servers, child processes and a fault proxy for the tests and benchmarks.
+
+#![allow(clippy::missing_panics_doc, clippy::must_use_candidate, clippy::return_self_not_must_use)]
+
+mod cluster;
+mod deployment;
+mod process;
+mod proxy;
+mod sentinel;
+mod server;
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::{Duration, Instant};
+
+pub use cluster::Cluster;
+pub use deployment::{Deployment, Topology};
+use lockattr::{Client, ErrorKind, LockError};
+pub use process::Process;
+pub use proxy::{Proxy, Trap};
+pub use sentinel::Sentinels;
+pub use server::Server;
+
+/// How long a condition may take on a busy machine. It is below the default `ttl`, so a lock that
+/// is merely left to expire does not pass for released.
+pub const PATIENCE: Duration = Duration::from_secs(20);
+
+pub const fn ms(milliseconds: u64) -> Duration {
+    Duration::from_millis(milliseconds)
+}
+
+/// Waits for a condition, which may await, and panics if it does not come.
+#[macro_export]
+macro_rules! eventually {
+    ($what:expr, $condition:expr) => {{
+        let start = ::std::time::Instant::now();
+        while !$condition {
+            assert!(start.elapsed() < $crate::PATIENCE, "gave up waiting until {}", $what);
+            ::tokio::time::sleep($crate::ms(5)).await;
+        }
+    }};
+}
+
+/// As [`eventually`], outside async code. Starting a topology can take longer than a lock may.
+pub fn until(what: &str, mut condition: impl FnMut() -> bool) {
+    let start = Instant::now();
+    while !condition() {
+        assert!(start.elapsed() < PATIENCE * 3, "gave up waiting until {what}");
+        std::thread::sleep(ms(5));
+    }
+}
+
+/// The future's output, unless it hangs.
+pub async fn soon<F: IntoFuture>(future: F) -> F::Output {
+    tokio::time::timeout(PATIENCE, future).await.expect("the future hung")
+}
+
+/// The kind of a result that must be an error.
+#[track_caller]
+pub fn kind<T>(result: Result<T, LockError>) -> ErrorKind {
+    result.err().expect("the call should have failed").kind()
+}
+
+/// Whether a rival could take `key` at this moment.
+pub async fn is_free(client: &Client, key: &str) -> bool {
+    match client.lock(key).wait(Duration::ZERO).run(async {}).await {
+        Ok(()) => true,
+        Err(error) if error.kind() == ErrorKind::Busy => false,
+        Err(error) => panic!("{error}"),
+    }
+}
+
+pub async fn has_waiters(client: &Client, key: &str, count: usize) {
+    let waiters = |info: Option<lockattr::LockInfo>| info.map_or(0, |info| info.waiters());
+    eventually!(
+        format!("{key} has {count} waiters"),
+        client.inspect(key).await.map(waiters).ok() == Some(count)
+    );
+}
+
+/// A counter that loses updates unless its users exclude each other.
+#[derive(Clone, Default)]
+pub struct Racy(Arc<AtomicU64>);
+
+impl Racy {
+    pub async fn increment(&self) {
+        let read = self.get();
+        tokio::time::sleep(ms(1)).await;
+        self.0.store(read + 1, Ordering::SeqCst);
+    }
+
+    pub fn get(&self) -> u64 {
+        self.0.load(Ordering::SeqCst)
+    }
+}

@@ -1,0 +1,176 @@
+//! A loopback TCP proxy that injects faults. It runs on threads, so it outlives any runtime.
+
+use std::io::{Read, Write};
+use std::net::{Shutdown, TcpListener, TcpStream};
+use std::sync::{Arc, Mutex, MutexGuard};
+use std::time::Duration;
+
+use lockattr::Client;
+
+pub struct Proxy {
+    pub port: u16,
+    state: Arc<Mutex<State>>,
+}
+
+/// A fault for the next request that contains some text.
+#[derive(Clone, Copy)]
+pub enum Trap {
+    DelayRequest(Duration),
+    DelayReply(Duration),
+    /// The server runs the request, and the connection closes in place of the reply.
+    DropReply,
+}
+
+#[derive(Default)]
+struct State {
+    target: u16,
+    pipes: Vec<Arc<Pipe>>,
+    trap: Option<(String, Trap)>,
+    delay: Duration,
+    silent: bool,
+    refusing: bool,
+    stopped: bool,
+}
+
+struct Pipe {
+    ends: [TcpStream; 2],
+    /// Whether it has gone silent for good, and what awaits its next reply.
+    fate: Mutex<(bool, Option<Trap>)>,
+}
+
+impl Pipe {
+    fn close(&self) {
+        for end in &self.ends {
+            let _ = end.shutdown(Shutdown::Both);
+        }
+    }
+}
+
+impl Proxy {
+    pub fn to(target: u16) -> Self {
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        let port = listener.local_addr().unwrap().port();
+        let state = Arc::new(Mutex::new(State { target, ..State::default() }));
+        let shared = state.clone();
+        std::thread::spawn(move || accept(&listener, &shared));
+        Self { port, state }
+    }
+
+    pub fn url(&self) -> String {
+        format!("redis://127.0.0.1:{}", self.port)
+    }
+
+    pub fn client(&self) -> Client {
+        Client::open(&self.url()).unwrap()
+    }
+
+    fn state(&self) -> MutexGuard<'_, State> {
+        self.state.lock().unwrap()
+    }
+
+    pub fn set_trap(&self, text: &str, trap: Trap) {
+        self.state().trap = Some((text.into(), trap));
+    }
+
+    pub fn is_trap_sprung(&self) -> bool {
+        self.state().trap.is_none()
+    }
+
+    /// Closes every open connection.
+    pub fn cut(&self) {
+        self.state().pipes.drain(..).for_each(|pipe| pipe.close());
+    }
+
+    /// The open connections stay open and carry nothing. New ones work.
+    pub fn strand(&self) {
+        self.state().pipes.iter().for_each(|pipe| pipe.fate.lock().unwrap().0 = true);
+    }
+
+    /// Accepts connections and drops their traffic. One that has lost bytes stays silent.
+    pub fn set_silent(&self, silent: bool) {
+        self.state().silent = silent;
+    }
+
+    /// Closes every connection, new ones too.
+    pub fn set_refusing(&self, refusing: bool) {
+        self.state().refusing = refusing;
+        if refusing {
+            self.cut();
+        }
+    }
+
+    /// Holds up traffic in each direction.
+    pub fn set_delay(&self, delay: Duration) {
+        self.state().delay = delay;
+    }
+
+    /// For new connections only.
+    pub fn set_target(&self, port: u16) {
+        self.state().target = port;
+    }
+}
+
+impl Drop for Proxy {
+    fn drop(&mut self) {
+        self.state().stopped = true;
+        self.cut();
+        let _ = TcpStream::connect(("127.0.0.1", self.port));
+    }
+}
+
+fn accept(listener: &TcpListener, shared: &Arc<Mutex<State>>) {
+    for client in listener.incoming().map_while(Result::ok) {
+        let mut state = shared.lock().unwrap();
+        if state.stopped {
+            return;
+        }
+        if !state.refusing
+            && let Ok(server) = TcpStream::connect(("127.0.0.1", state.target))
+        {
+            let pipe = Arc::new(Pipe { ends: [client, server], fate: Mutex::default() });
+            state.pipes.retain(|pipe| Arc::strong_count(pipe) > 1);
+            state.pipes.push(pipe.clone());
+            for from in 0..2 {
+                let (pipe, shared) = (pipe.clone(), shared.clone());
+                std::thread::spawn(move || {
+                    pump(&pipe, from, &shared);
+                    pipe.close();
+                });
+            }
+        }
+    }
+}
+
+/// End 0 is the client's.
+fn pump(pipe: &Pipe, from: usize, shared: &Mutex<State>) {
+    let (mut source, mut sink) = (&pipe.ends[from], &pipe.ends[1 - from]);
+    let _ = sink.set_nodelay(true);
+    let mut buffer = vec![0; 64 * 1024];
+    while let Ok(length @ 1..) = source.read(&mut buffer) {
+        let bytes = &buffer[..length];
+        let (mut state, mut fate) = (shared.lock().unwrap(), pipe.fate.lock().unwrap());
+        fate.0 |= state.silent;
+        if fate.0 {
+            continue;
+        }
+        let mut delay = state.delay;
+        if from == 0 {
+            match state.trap.take_if(|(text, _)| String::from_utf8_lossy(bytes).contains(&**text)) {
+                Some((_, Trap::DelayRequest(extra))) => delay += extra,
+                Some((_, trap)) => fate.1 = Some(trap),
+                None => {}
+            }
+        } else {
+            match fate.1.take() {
+                Some(Trap::DelayReply(extra)) => delay += extra,
+                Some(_) => return,
+                None => {}
+            }
+        }
+        drop((state, fate));
+        std::thread::sleep(delay);
+        if sink.write_all(bytes).is_err() {
+            return;
+        }
+    }
+}

@@ -1,0 +1,192 @@
+use std::future::pending;
+use std::sync::atomic::{AtomicU32, Ordering::SeqCst};
+use std::time::Duration;
+
+use futures_util::future::try_join_all;
+use lockattr::{Client, ErrorKind};
+use lockattr_tests::{Racy, eventually, is_free, kind, ms};
+use tokio::time::{Instant, sleep};
+
+use crate::Pair;
+
+pub async fn opposite_orders(Pair { a, b }: Pair) {
+    let count = Racy::default();
+    let transfers = async |client: &Client, keys: [&str; 3]| {
+        for _ in 0..20 {
+            client
+                .lock_all(keys)
+                .wait_forever()
+                .retry(ms(10))
+                .run(count.increment())
+                .await
+                .unwrap();
+        }
+    };
+    tokio::join!(transfers(&a, ["x", "y", "x"]), transfers(&b, ["y", "x", "y"]));
+    assert_eq!(count.get(), 40);
+}
+
+pub async fn all_or_none(Pair { a, b }: Pair) {
+    let held = b.lock("y").acquire().await.unwrap();
+    let error = a.lock_all(["z", "y", "x"]).wait(ms(400)).acquire().await.unwrap_err();
+    assert_eq!((error.kind(), error.key()), (ErrorKind::Busy, Some("y")));
+    eventually!("the first key is given back", is_free(&b, "x").await);
+    held.release().await.unwrap();
+}
+
+pub async fn losing_one_key_loses_all(Pair { a, b }: Pair) {
+    let guard = a.lock_all(["y", "x"]).ttl(ms(900)).acquire().await.unwrap();
+    assert_eq!(guard.key(), "x");
+    b.force_release("y").await.unwrap();
+    let error = guard.run(pending::<()>()).await.unwrap_err();
+    assert_eq!((error.kind(), error.key()), (ErrorKind::Lost, Some("y")));
+}
+
+pub async fn first_key_outlasts_the_wait(Pair { a, b }: Pair) {
+    let held = b.lock("y").acquire().await.unwrap();
+    let both = a.lock_all(["x", "y"]).ttl(ms(900)).renew(false).wait_forever().acquire();
+    let (_, guard) = tokio::join!(held.run(sleep(ms(1500))), both);
+    assert!(!is_free(&b, "x").await);
+    assert_eq!(kind(guard.unwrap().run(pending::<()>()).await), ErrorKind::Lost);
+}
+
+pub async fn segments_spread(Pair { a, b }: Pair) {
+    let mut seen = Vec::new();
+    for _ in 0..3 {
+        let guard = a.lock("k").segments([7, 2, 4, 2]).acquire().await.unwrap();
+        let segment = guard.segment().unwrap();
+        assert_eq!(guard.key(), format!("k:{segment}"));
+        assert!(!is_free(&b, guard.key()).await);
+        guard.release().await.unwrap();
+        seen.push(segment);
+    }
+    seen.sort_unstable();
+    assert_eq!(seen, [2, 4, 7]);
+}
+
+pub async fn first_free_segment(Pair { a, b }: Pair) {
+    let mut guards = Vec::new();
+    for _ in 0..3 {
+        guards.push(a.lock("k").segments(0..3).wait(Duration::ZERO).acquire().await.unwrap());
+    }
+    assert_eq!(
+        kind(b.lock("k").segments(0..3).wait(Duration::ZERO).acquire().await),
+        ErrorKind::Busy
+    );
+    assert_eq!(kind(b.lock("k").segments(0..3).wait(ms(400)).acquire().await), ErrorKind::Busy);
+    let freed = guards.swap_remove(1);
+    let segment = freed.segment();
+    let (_, taken) = tokio::join!(
+        freed.run(sleep(ms(100))),
+        b.lock("k").segments(0..3).wait_forever().acquire()
+    );
+    assert_eq!(taken.unwrap().segment(), segment);
+}
+
+pub async fn min_hold_keeps_others_out(Pair { a, b }: Pair) {
+    let start = Instant::now();
+    a.lock("k").min_hold(ms(2000)).run(async {}).await.unwrap();
+    // Had the first call waited, or this one, the key would be free.
+    assert_eq!(kind(b.lock("k").min_hold(ms(2000)).run(async {}).await), ErrorKind::Busy);
+    b.lock("k").wait_forever().run(async {}).await.unwrap();
+    assert!(start.elapsed() >= ms(2000));
+    // A body that has outlasted it releases as usual.
+    a.lock("l").min_hold(ms(20)).run(sleep(ms(40))).await.unwrap();
+    b.lock("l").run(async {}).await.unwrap();
+}
+
+pub async fn max_hold_stops_a_body(Pair { a, b }: Pair) {
+    let start = Instant::now();
+    let call = a.lock("k").max_hold(ms(200)).finish_on_loss().run(pending::<()>());
+    assert_eq!(kind(call.await), ErrorKind::HeldTooLong);
+    assert!(start.elapsed() >= ms(200));
+    b.lock("k").run(async {}).await.unwrap();
+}
+
+pub async fn max_hold_releases_a_guard(Pair { a, b }: Pair) {
+    let guard = a.lock("k").max_hold(ms(200)).acquire().await.unwrap();
+    assert!(!b.lock("k").wait_forever().run(async { guard.is_held() }).await.unwrap());
+    assert_eq!(kind(guard.release().await), ErrorKind::HeldTooLong);
+}
+
+pub async fn readers_share(Pair { a, b }: Pair) {
+    let readers =
+        try_join_all([&a, &b].repeat(15).iter().map(|client| client.lock("k").read().acquire()))
+            .await
+            .unwrap();
+    assert!(!is_free(&a, "k").await);
+    try_join_all(readers.into_iter().map(lockattr::Guard::release)).await.unwrap();
+    let writer = a.lock("k").acquire().await.unwrap();
+    assert_eq!(kind(b.lock("k").read().wait(Duration::ZERO).acquire().await), ErrorKind::Busy);
+    writer.release().await.unwrap();
+}
+
+pub async fn each_reader_has_a_lease(Pair { a, b }: Pair) {
+    let long = a.lock("k").read().ttl(ms(2000)).renew(false).acquire().await.unwrap();
+    let short = b.lock("k").read().ttl(ms(400)).renew(false).acquire().await.unwrap();
+    short.lost().await;
+    assert!(!b.lock("k").wait_forever().run(async { long.is_held() }).await.unwrap());
+}
+
+pub async fn permits_bound_holders(Pair { a, b }: Pair) {
+    let (inside, most) = (AtomicU32::new(0), AtomicU32::new(0));
+    let body = async || {
+        most.fetch_max(inside.fetch_add(1, SeqCst) + 1, SeqCst);
+        eventually!("three are inside together", most.load(SeqCst) >= 3);
+        sleep(ms(5)).await;
+        inside.fetch_sub(1, SeqCst);
+    };
+    try_join_all(
+        [&a, &b]
+            .repeat(10)
+            .iter()
+            .map(|client| client.lock("k").permits(3).wait_forever().run(body())),
+    )
+    .await
+    .unwrap();
+    assert_eq!(most.load(SeqCst), 3);
+}
+
+pub async fn smallest_limit_holds(Pair { a, b }: Pair) {
+    let take =
+        |client: &Client, permits| client.lock("k").permits(permits).wait(Duration::ZERO).acquire();
+    let (strict, _lax) = (take(&a, 2).await.unwrap(), take(&b, 9).await.unwrap());
+    assert_eq!(kind(take(&b, 9).await), ErrorKind::Busy);
+    strict.release().await.unwrap();
+    let _more = take(&b, 9).await.unwrap();
+    assert_eq!(kind(take(&a, 2).await), ErrorKind::Busy);
+}
+
+pub async fn fences_rise(Pair { a, b }: Pair) {
+    let mut last = [0, 0];
+    for (client, keys) in [
+        (&a, 0..1),
+        (&b, 0..1),
+        (&a, 0..1),
+        (&a, 0..2),
+        (&b, 1..2),
+        (&a, 1..2),
+        (&b, 0..2),
+        (&a, 0..1),
+    ] {
+        let guard = client.lock_all(&["x", "y"][keys.clone()]).acquire().await.unwrap();
+        let fence = guard.fence().await.unwrap();
+        assert_eq!(guard.clone().fence().await.unwrap(), fence);
+        for key in keys {
+            assert!(fence > std::mem::replace(&mut last[key], fence));
+        }
+        guard.release().await.unwrap();
+    }
+}
+
+pub async fn no_fence_after_a_loss(Pair { a, b }: Pair) {
+    let guard = a.lock("k").acquire().await.unwrap();
+    b.force_release("k").await.unwrap();
+    assert_eq!(kind(guard.fence().await), ErrorKind::Lost);
+    assert!(!guard.is_held());
+    // Asking for a fence does not renew a lease that is not to be renewed.
+    let fixed = a.lock("k").ttl(ms(1500)).renew(false).acquire().await.unwrap();
+    sleep(ms(300)).await;
+    fixed.fence().await.unwrap();
+    assert!(b.inspect("k").await.unwrap().unwrap().time_left().unwrap() < ms(1400));
+}

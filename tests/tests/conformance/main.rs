@@ -1,0 +1,114 @@
+//! One suite for every backend. Each case has its own prefix, and must leave nothing under it.
+
+mod basics;
+mod kinds;
+mod operating;
+mod order;
+mod reentry;
+
+use std::sync::Arc;
+
+use futures_util::{StreamExt, stream};
+use lockattr::Client;
+use lockattr_tests::{Deployment, Topology, eventually, soon};
+
+/// Two clients that are rivals, as two processes would be.
+pub struct Pair {
+    a: Client,
+    b: Client,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Needs {
+    Nothing,
+    Order,
+    Read,
+    Permits,
+    Fence,
+}
+
+impl Needs {
+    fn are_met_by(self, topology: Topology) -> bool {
+        match topology {
+            Topology::Quorum => matches!(self, Self::Nothing | Self::Read),
+            Topology::Redisson => matches!(self, Self::Nothing | Self::Fence),
+            _ => true,
+        }
+    }
+}
+
+type Case = (&'static str, Needs, fn(Pair) -> futures_util::future::BoxFuture<'static, ()>);
+
+macro_rules! cases {
+    ($($needs:ident: $($case:path),+;)+) => {
+        &[$($((stringify!($case), Needs::$needs, |pair| Box::pin($case(pair))),)+)+]
+    };
+}
+
+const CASES: &[Case] = cases! {
+    Nothing:
+        basics::excludes, basics::zero_wait_is_one_attempt, basics::wait_is_not_tied_to_ttl,
+        basics::watchdog_outlasts_ttl, basics::lease_ends_without_renewal, basics::late_release_harms_nobody,
+        basics::long_wait_for_a_short_lease, basics::loss_stops_the_body, basics::loss_lets_a_body_finish,
+        basics::drop_at_every_await_releases, basics::panic_releases, basics::body_drops_before_release,
+        basics::a_clone_does_not_prolong, basics::keys_are_only_text, basics::bad_input_is_refused,
+        reentry::nested_call_enters, reentry::joined_calls_exclude, reentry::spawned_task_inherits_nothing,
+        reentry::acquire_is_deadlock, reentry::takes_only_new_keys, reentry::reuses_a_segment,
+        reentry::escaped_call_stops,
+        kinds::opposite_orders, kinds::all_or_none, kinds::losing_one_key_loses_all,
+        kinds::first_key_outlasts_the_wait, kinds::segments_spread, kinds::first_free_segment,
+        kinds::min_hold_keeps_others_out, kinds::max_hold_stops_a_body, kinds::max_hold_releases_a_guard,
+        operating::busy_names_the_holder, operating::force_release_wakes, operating::lists_locks,
+        operating::background_release, order::release_wakes_the_waiter;
+    Order:
+        order::arrival_order, order::releaser_does_not_barge, order::leavers_leave_the_queue,
+        order::grant_crosses_departure, order::writer_is_not_passed, order::readers_enter_together,
+        order::nested_read_passes_a_writer;
+    Read: kinds::readers_share, kinds::each_reader_has_a_lease, reentry::upgrade_is_deadlock, reentry::reads_inside_a_writer;
+    Permits: kinds::permits_bound_holders, kinds::smallest_limit_holds, reentry::reuses_a_permit;
+    Fence: kinds::fences_rise, kinds::no_fence_after_a_loss;
+};
+
+async fn conform(topology: Topology) {
+    let deployment = Arc::new(Deployment::start(topology));
+    let run = |&(name, _, case): &Case| {
+        let prefix = format!("{name}:");
+        // In memory, only clones of one client are rivals, and each case needs its own.
+        let deployment = if topology == Topology::Memory {
+            Arc::new(Deployment::start(topology))
+        } else {
+            deployment.clone()
+        };
+        let (a, b) = (deployment.client(&prefix), deployment.client(&prefix));
+        let checked = tokio::spawn(async move {
+            let client = a.clone();
+            soon(case(Pair { a, b })).await;
+            let is_left =
+                |key: &String| key.starts_with(&prefix) && !key.ends_with("lockattr:fence");
+            let is_clean =
+                || deployment.servers().iter().all(|server| !server.keys().iter().any(is_left));
+            eventually!("no lock is left", client.list().await.unwrap().is_empty() && is_clean());
+        });
+        async move { checked.await.err().map(|_| name) }
+    };
+    let cases = CASES.iter().filter(|(_, needs, _)| needs.are_met_by(topology));
+    let outcomes: Vec<_> = stream::iter(cases).map(run).buffer_unordered(3).collect().await;
+    let failed: Vec<_> = outcomes.into_iter().flatten().collect();
+    assert!(failed.is_empty(), "failed on {topology:?}: {failed:?}");
+}
+
+macro_rules! backends {
+    ($($name:ident: $topology:ident),+) => {$(
+        #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+        async fn $name() {
+            conform(Topology::$topology).await;
+        }
+    )+};
+}
+
+backends!(memory: Memory, single: Single, replicated: Replicated, sentinel: Sentinel, cluster: Cluster, quorum: Quorum, redisson: Redisson);
+
+#[tokio::test(start_paused = true)]
+async fn memory_under_a_paused_clock() {
+    conform(Topology::Memory).await;
+}

@@ -1,0 +1,118 @@
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use futures_util::future::try_join_all;
+use lockattr::{ErrorKind, Lock};
+use lockattr_tests::{has_waiters, kind, ms};
+use tokio::sync::Barrier;
+use tokio::task::JoinHandle;
+use tokio::time::sleep;
+
+use crate::Pair;
+
+#[derive(Clone, Default)]
+struct Log(Arc<Mutex<Vec<usize>>>);
+
+impl Log {
+    fn spawn(&self, lock: Lock, number: usize) -> JoinHandle<()> {
+        let log = self.clone();
+        tokio::spawn(async move {
+            lock.wait_forever().run(async { log.0.lock().unwrap().push(number) }).await.unwrap()
+        })
+    }
+
+    fn entries(&self) -> Vec<usize> {
+        self.0.lock().unwrap().clone()
+    }
+}
+
+/// Polling alone would take an hour, on the backends that do not check in.
+pub async fn release_wakes_the_waiter(Pair { a, b }: Pair) {
+    let guard = a.lock("k").acquire().await.unwrap();
+    let waiter = b.lock("k").retry(ms(3_600_000)).wait(ms(10_000)).run(async {});
+    let (held, waited) = tokio::join!(guard.run(sleep(ms(1000))), waiter);
+    held.and(waited).unwrap();
+}
+
+pub async fn arrival_order(Pair { a, b }: Pair) {
+    let (log, guard) = (Log::default(), a.lock("k").acquire().await.unwrap());
+    let mut tasks = Vec::new();
+    for number in 0..12 {
+        tasks.push(log.spawn([&a, &b, &b][number % 3].lock("k"), number));
+        has_waiters(&a, "k", number + 1).await;
+    }
+    guard.release().await.unwrap();
+    try_join_all(tasks).await.unwrap();
+    assert_eq!(log.entries(), Vec::from_iter(0..12));
+}
+
+pub async fn releaser_does_not_barge(Pair { a, b }: Pair) {
+    let (log, guard) = (Log::default(), a.lock("k").acquire().await.unwrap());
+    let waiter = log.spawn(b.lock("k"), 1);
+    has_waiters(&a, "k", 1).await;
+    guard.release().await.unwrap();
+    assert_eq!(a.lock("k").wait_forever().run(async { log.entries() }).await.unwrap(), [1]);
+    waiter.await.unwrap();
+}
+
+pub async fn leavers_leave_the_queue(Pair { a, b }: Pair) {
+    let (log, guard) = (Log::default(), a.lock("k").acquire().await.unwrap());
+    let mut tasks = Vec::new();
+    for number in 0..4 {
+        tasks.push(log.spawn(b.lock("k"), number));
+        has_waiters(&a, "k", number + 1).await;
+    }
+    assert_eq!(kind(b.lock("k").wait(ms(400)).acquire().await), ErrorKind::Busy);
+    tasks.remove(2).abort();
+    tasks.remove(0).abort();
+    has_waiters(&a, "k", 2).await;
+    guard.release().await.unwrap();
+    try_join_all(tasks).await.unwrap();
+    assert_eq!(log.entries(), [1, 3]);
+}
+
+pub async fn grant_crosses_departure(Pair { a, b }: Pair) {
+    let (log, guard) = (Log::default(), a.lock("k").acquire().await.unwrap());
+    let mut leaver = Box::pin(b.lock("k").wait_forever().acquire());
+    tokio::select! {
+        _ = &mut leaver => panic!("it entered beside the holder"),
+        () = has_waiters(&a, "k", 1) => {}
+    }
+    let next = log.spawn(a.lock("k"), 1);
+    has_waiters(&a, "k", 2).await;
+    guard.release().await.unwrap();
+    drop(leaver);
+    next.await.unwrap();
+}
+
+pub async fn writer_is_not_passed(Pair { a, b }: Pair) {
+    let (log, reader) = (Log::default(), a.lock("k").read().acquire().await.unwrap());
+    let writer = log.spawn(b.lock("k"), 1);
+    has_waiters(&a, "k", 1).await;
+    assert_eq!(kind(a.lock("k").read().wait(Duration::ZERO).acquire().await), ErrorKind::Busy);
+    let late = log.spawn(a.lock("k").read(), 2);
+    has_waiters(&a, "k", 2).await;
+    reader.release().await.unwrap();
+    try_join_all([writer, late]).await.unwrap();
+    assert_eq!(log.entries(), [1, 2]);
+}
+
+pub async fn readers_enter_together(Pair { a, b }: Pair) {
+    let (all, writer) = (Barrier::new(6), a.lock("k").acquire().await.unwrap());
+    let clients = [&a, &b].repeat(3);
+    let readers = try_join_all(
+        clients.iter().map(|client| client.lock("k").read().wait_forever().run(all.wait())),
+    );
+    tokio::try_join!(readers, writer.run(has_waiters(&a, "k", 6))).unwrap();
+}
+
+pub async fn nested_read_passes_a_writer(Pair { a, b }: Pair) {
+    let log = Log::default();
+    let outer = a.lock("k").read().run(async {
+        let writer = log.spawn(b.lock("k"), 1);
+        has_waiters(&a, "k", 1).await;
+        a.lock("k").read().wait(Duration::ZERO).run(async {}).await.unwrap();
+        [writer]
+    });
+    try_join_all(outer.await.unwrap()).await.unwrap();
+}
