@@ -78,15 +78,19 @@ async fn any(request: &Request) -> Result<(Tenure, usize)> {
     let worse =
         |old: Option<LockError>, new| old.filter(|old| old.kind() != ErrorKind::Busy).or(Some(new));
 
+    let deadline = request.deadline(request.wait);
     for index in indices.clone() {
         if request.wait != Wait::Never && core.lines.has_waiters(&keys[index]) {
             continue;
         }
-        match before(request.wait.deadline(), one(index, Wait::Never)).await {
+        match before(deadline, one(index, Wait::Never)).await {
             Some(Ok(taken)) => return Ok(taken),
             Some(Err(error)) if error.kind() == ErrorKind::Config => return Err(error),
             Some(Err(error)) => failure = worse(failure, error),
-            None => break,
+            None => {
+                return Err(LockError::unavailable("Redis did not answer")
+                    .for_key(core.short(&keys[index])));
+            }
         }
     }
     if !request.wait.is_over() {
@@ -116,11 +120,7 @@ impl Attempt<'_> {
     async fn take(&mut self, key: &Key, token: Token) -> Result<()> {
         let (core, policy) = (&self.request.core, &self.request.policy);
         let ticket = self.hold.ticket(key.clone(), token);
-        // Without a wait, each key gets one I/O timeout.
-        let deadline = match self.wait {
-            Wait::Never if core.kind != Kind::Memory => after(Instant::now(), core.io_timeout),
-            wait => wait.deadline(),
-        };
+        let deadline = self.request.deadline(self.wait);
         if policy.limit == Limit::EXCLUSIVE
             && !core.lines.has_waiters(key)
             && let Some(seizing) = core.backend.seize(&ticket, policy.ttl)

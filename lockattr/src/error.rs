@@ -18,7 +18,8 @@ pub enum ErrorKind {
     InvalidInput,
     /// What the call tree already holds makes the request impossible. The body did not start.
     Deadlock,
-    /// The lease ended under the body, whose effects may have happened.
+    /// The lease ended under the body, whose effects may have happened. A body that is handed a
+    /// lease that has already ended does not start.
     Lost,
     /// `max_hold` passed under the body, whose effects may have happened.
     HeldTooLong,

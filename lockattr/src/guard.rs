@@ -4,11 +4,14 @@ use std::fmt;
 use std::ops::Deref;
 use std::pin::pin;
 
+use crate::backend::Kind;
 use crate::entry::Entry;
 use crate::error::{ErrorKind, LockError};
 use crate::hold::{Hold, Phase};
 use crate::lease::Lease;
+use crate::lock::require_runtime;
 use crate::release::{self, Tenure};
+use crate::watchdog;
 
 /// A held lock, renewed until it is released or dropped. It derefs to its [`Lease`].
 ///
@@ -25,9 +28,19 @@ pub struct Guard {
 
 impl Guard {
     pub(crate) fn new(tenure: Tenure, lease: Lease) -> Self {
-        if tenure.0.policy.max_hold.is_some() {
+        // The caller's runtime may go idle, but in memory only its clock counts.
+        let runtime = || {
+            if tenure.0.core.kind == Kind::Memory {
+                require_runtime()
+            } else {
+                watchdog::runtime().cloned()
+            }
+        };
+        if tenure.0.policy.max_hold.is_some()
+            && let Ok(runtime) = runtime()
+        {
             let hold = tenure.0.clone();
-            tokio::spawn(async move {
+            runtime.spawn(async move {
                 hold.until_fails(Hold::check).await;
                 let overran =
                     hold.check().is_err_and(|error| error.kind() == ErrorKind::HeldTooLong);

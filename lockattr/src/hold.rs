@@ -148,17 +148,12 @@ impl Hold {
     }
 
     fn deadline(&self, state: &State, from: Instant, span: Duration) -> Option<Instant> {
-        let never = self.core.kind == Kind::Memory && state.renewing;
-        after(from, span.saturating_sub(self.drift(span))).filter(|_| !never)
-    }
-
-    /// Covers clocks that run at different rates, and Redis's rounding to milliseconds.
-    fn drift(&self, span: Duration) -> Duration {
         if self.core.kind == Kind::Memory {
-            Duration::ZERO
-        } else {
-            span / 100 + Duration::from_millis(2)
+            return after(from, span).filter(|_| !state.renewing);
         }
+        // Covers clocks that run at different rates, and Redis's rounding to milliseconds.
+        let drift = span / 100 + Duration::from_millis(2);
+        Some(after(from, span.saturating_sub(drift)).unwrap_or(from))
     }
 
     pub(crate) fn plan_renewal(self: &Arc<Self>, state: &mut State) {
@@ -194,16 +189,9 @@ impl Hold {
 
     /// Renews every held key, or for `renew = false` only confirms that they are still held.
     pub(crate) async fn renew(self: &Arc<Self>) -> Result<()> {
-        let now = Instant::now();
-        let (ttl, renewing) = {
-            let state = self.state();
-            let left = state
-                .until
-                .filter(|_| !state.renewing)
-                .map(|until| until - now + self.drift(self.policy.ttl));
-            (left.unwrap_or(self.policy.ttl).max(self.owed(&state, now)), state.renewing)
-        };
-        self.extend(ttl, renewing).await
+        let renewing = self.state().renewing;
+        self.extend(if renewing { self.policy.ttl } else { Duration::from_millis(1) }, renewing)
+            .await
     }
 
     /// What remains of `min_hold`.

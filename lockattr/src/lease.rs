@@ -66,7 +66,8 @@ impl Lease {
     /// A fencing token, above every earlier one for any of this lease's keys. A store that
     /// remembers the highest token it has seen can turn away a holder that has outlived its lease.
     ///
-    /// The first call costs two round trips, and later calls give the same token.
+    /// The first call costs two round trips, and later calls give the same token. A nested call
+    /// that adds keys has a higher token than its caller, which keeps its own.
     ///
     /// # Errors
     ///
@@ -80,8 +81,14 @@ impl Lease {
         self.check(Hold::check)?;
         let mut highest = 0;
         for hold in self.holds() {
-            let fence = hold.fence.get_or_try_init(|| draw(hold)).await;
+            let fence = hold.fence.get_or_try_init(|| draw(std::slice::from_ref(hold))).await;
             highest = highest.max(*fence.map_err(|error| error.for_key(self.key()))?);
+        }
+        if !self.others.is_empty() {
+            // Where each key has its own counter, the lower ones must be lifted past this token.
+            draw(&self.holds().cloned().collect::<Vec<_>>())
+                .await
+                .map_err(|error| error.for_key(self.key()))?;
         }
         self.check(Hold::check).map(|()| highest)
     }
@@ -105,10 +112,15 @@ impl Lease {
 
 /// Draws first and confirms the hold afterwards. The draw then lies within the hold, so every
 /// later holder draws a higher number.
-async fn draw(hold: &Arc<Hold>) -> Result<i64> {
-    let keys: Vec<Key> = hold.state().claims.iter().map(|claim| claim.ticket.key.clone()).collect();
-    let fence = persist(|| hold.core.backend.draw_fence(&keys)).await?;
-    persist(|| hold.renew()).await?;
+async fn draw(holds: &[Arc<Hold>]) -> Result<i64> {
+    let mut keys: Vec<Key> = Vec::new();
+    for hold in holds {
+        keys.extend(hold.state().claims.iter().map(|claim| claim.ticket.key.clone()));
+    }
+    let fence = persist(|| holds[0].core.backend.draw_fence(&keys)).await?;
+    for hold in holds {
+        persist(|| hold.renew()).await?;
+    }
     Ok(fence)
 }
 

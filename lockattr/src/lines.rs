@@ -22,7 +22,7 @@ use crate::info::Holder;
 use crate::util::{after, before, earliest, jitter, locked};
 
 /// A third of the time for which `lock.lua` keeps a silent client's places.
-const CHECK_IN: Duration = Duration::from_millis(500);
+pub(crate) const CHECK_IN: Duration = Duration::from_millis(500);
 
 #[derive(Default)]
 pub(crate) struct Lines(Mutex<HashMap<Key, Line>>);
@@ -132,12 +132,24 @@ impl Line {
         after(Instant::now(), jitter(interval.min(Duration::from_secs(86_400))).min(expiry))
     }
 
-    fn take_in(&mut self, standing: Result<Standing>, asked: Instant) {
+    /// `None` for a check-in that is taking too long.
+    fn take_in(&mut self, standing: Option<Result<Standing>>, asked: Instant) {
         let standing = match standing {
-            Ok(standing) => standing,
-            Err(error) => {
-                (self.news.failure, self.news.unanswered_since) = (Some(error), None);
-                return;
+            Some(Ok(standing)) => standing,
+            failure => {
+                if let Some(Err(error)) = failure {
+                    (self.news.failure, self.news.unanswered_since) = (Some(error), None);
+                }
+                // A waiter's request checks in too, on another connection, and can report a refusal.
+                let is_idle = |waiter: &&mut Waiter| {
+                    matches!(waiter.position, Position::Queued(_)) && !waiter.prompted
+                };
+                return self
+                    .waiters
+                    .values_mut()
+                    .find(is_idle)
+                    .into_iter()
+                    .for_each(Waiter::prompt);
             }
         };
         // A key that has just come free has no holder to blame.
@@ -350,8 +362,8 @@ async fn poll(core: Arc<Core>, key: Key, sooner: Arc<Notify>) {
         if any_queued == Some(true)
             && let Some(check_in) = core.backend.check_in(&key)
         {
-            lines.with(&key, |line| line.news.unanswered_since = Some(asked));
-            let standing = check_in.await;
+            lines.with(&key, |line| *line.news.unanswered_since.get_or_insert(asked));
+            let standing = before(after(asked, CHECK_IN), check_in).await;
             lines.with(&key, |line| line.take_in(standing, asked));
         }
         lines.with(&key, |line| {

@@ -91,6 +91,18 @@ pub(crate) enum Wait {
     Forever,
 }
 
+impl Request {
+    /// Without a wait, each key gets one I/O timeout from now.
+    pub(crate) fn deadline(&self, wait: Wait) -> Option<Instant> {
+        match wait {
+            Wait::Never if self.core.kind != Kind::Memory => {
+                after(Instant::now(), self.core.io_timeout)
+            }
+            wait => wait.deadline(),
+        }
+    }
+}
+
 impl Wait {
     pub(crate) fn deadline(self) -> Option<Instant> {
         if let Self::Until(deadline) = self { Some(deadline) } else { None }

@@ -13,9 +13,9 @@ use tokio::runtime::Handle;
 use tokio::sync::Notify;
 use tokio::time::{Instant, sleep};
 
-use crate::backend::{Key, Kind, Terms, Ticket};
+use crate::backend::{Key, Kind, Ticket};
 use crate::error::{ErrorKind, LockError, Result};
-use crate::hold::{Hold, Phase};
+use crate::hold::{Hold, Phase, State};
 use crate::util::{after, before, jitter, locked};
 use crate::watchdog;
 
@@ -55,12 +55,12 @@ impl Tenure {
         let missing = before(patience, attempts)
             .await
             .unwrap_or_else(|| Err(LockError::unavailable("the release got no answer")));
+        // Past its deadline, a key may have expired after the work was done.
+        let was_in_use = |state: &State| {
+            state.started.is_some() && state.until.is_none_or(|until| Instant::now() < until)
+        };
         let verdict = match missing {
-            // Past the deadline, the key may have expired after the work was done.
-            Ok(Some(key))
-                if closed.is_ok()
-                    && hold.state().until.is_none_or(|until| Instant::now() < until) =>
-            {
+            Ok(Some(key)) if closed.is_ok() && was_in_use(&hold.state()) => {
                 let loss = hold.gone(&key);
                 tracing::warn!(key = loss.key(), error = %loss, "lock lost");
                 hold.state().loss = Some(loss.clone());
@@ -144,18 +144,15 @@ fn close(hold: &Arc<Hold>) -> Result<()> {
 
 /// One request for each key. Gives a key that was no longer ours, if there is one.
 async fn send(hold: &Hold) -> Result<Option<Key>> {
-    let (tickets, terms) = {
+    let (tickets, owed) = {
         let state = hold.state();
         let claims = state.claims.iter().filter(|claim| claim.known || claim.unanswered > 0);
-        let terms =
-            Terms { ttl: hold.owed(&state, Instant::now()), renewed: false, ..hold.terms(&state) };
-        (claims.map(|claim| claim.ticket.clone()).collect::<Vec<_>>(), terms)
+        (
+            claims.map(|claim| claim.ticket.clone()).collect::<Vec<_>>(),
+            hold.owed(&state, Instant::now()),
+        )
     };
-    let backend = &hold.core.backend;
-    // Under `min_hold` the key stays, and expires when that is over.
-    let request = |ticket| {
-        if terms.ttl.is_zero() { backend.release(ticket) } else { backend.renew(ticket, terms) }
-    };
+    let request = |ticket| hold.core.backend.release(ticket, owed);
     if let [ticket] = &tickets[..] {
         return Ok((!request(ticket).await?).then(|| ticket.key.clone()));
     }
@@ -166,21 +163,31 @@ async fn send(hold: &Hold) -> Result<Option<Key>> {
     }
 }
 
-/// Retries until the keys would have expired anyway. Runs on the watchdog's thread.
+/// Runs on the watchdog's thread.
 pub(crate) async fn until_done(hold: Arc<Hold>) {
-    let give_up = Instant::now() + hold.policy.ttl;
-    let mut pause = Duration::from_millis(20);
-    while hold.state().phase != Phase::Released
-        && let Err(error) = send(&hold).await
-    {
-        report_failure(&hold, &error);
-        if error.kind() != ErrorKind::Unavailable || Instant::now() > give_up {
-            break;
+    let attempt = || async {
+        if hold.state().phase == Phase::Released {
+            return Ok(None);
         }
+        send(&hold).await.map_err(|error| report_failure(&hold, &error))
+    };
+    retry(hold.policy.ttl, attempt).await;
+    settle(&hold);
+}
+
+/// Repeats a release until it gets through, or the key would have expired anyway.
+pub(crate) async fn retry<T, F: Future<Output = Result<T>>>(
+    ttl: Duration,
+    release: impl Fn() -> F,
+) {
+    let give_up = Instant::now() + ttl;
+    let mut pause = Duration::from_millis(20);
+    while release().await.is_err_and(|error| error.kind() == ErrorKind::Unavailable)
+        && Instant::now() < give_up
+    {
         sleep(jitter(pause)).await;
         pause = (pause * 2).min(Duration::from_millis(500));
     }
-    settle(&hold);
 }
 
 /// Warns once for each lease. A failed acquisition has already told its caller.
@@ -228,7 +235,11 @@ fn settle(hold: &Arc<Hold>) {
                 if Instant::now() >= now + owed {
                     before(
                         after(Instant::now(), pause),
-                        join_all(doubted.iter().map(|ticket| core.backend.release(ticket))),
+                        join_all(
+                            doubted
+                                .iter()
+                                .map(|ticket| core.backend.release(ticket, Duration::ZERO)),
+                        ),
                     )
                     .await;
                 }

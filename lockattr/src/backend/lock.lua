@@ -16,7 +16,11 @@ if verb == 'release_all' or verb == 'renew_all' then
     statuses[i] = 0
     if value == ARGV[at] then
       statuses[i] = 1
-      if width == 1 then free[#free + 1] = KEYS[i] else call('pexpire', KEYS[i], ARGV[at + 1]) end
+      if width == 1 then
+        free[#free + 1] = KEYS[i]
+      else
+        call('pexpire', KEYS[i], math.max(call('pttl', KEYS[i]), ARGV[at + 1]))
+      end
     elseif value and value:sub(1, 10) == RECORD then
       contended = contended or {}
       contended[i] = at
@@ -246,12 +250,18 @@ local function release(key, token)
   return held and 1 or 0
 end
 
-local function renew(key, token, ttl)
+-- A renewal never shortens a lease, because it may arrive after a later one.
+local function extend(lock, holder, ttl)
+  holder[EXPIRY], lock.changed = math.max(holder[EXPIRY], now + ttl), true
+end
+
+local function renew(key, token, ttl, exactly)
   local lock = load(key)
   if not lock then return 0 end
   expire(lock)
   local holder = lock.holders[token]
-  if holder then holder[EXPIRY], lock.changed = now + ttl, true end
+  if holder and exactly then holder[EXPIRY] = now end
+  if holder then extend(lock, holder, ttl) end
   advance(lock)
   commit(lock)
   return holder and 1 or 0
@@ -259,7 +269,7 @@ end
 
 local key = KEYS[1]
 if verb == 'release' then return release(key, ARGV[4]) end
-if verb == 'renew' then return renew(key, ARGV[4], ARGV[5]) end
+if verb == 'renew' or verb == 'release_in' then return renew(key, ARGV[4], ARGV[5], verb == 'release_in') end
 if contended then
   for i, at in pairs(contended) do
     statuses[i] = verb == 'release_all' and release(KEYS[i], ARGV[at]) or renew(KEYS[i], ARGV[at], ARGV[at + 1])
@@ -280,7 +290,8 @@ if verb == 'acquire' then
   advance(lock)
   local count, limit = occupancy(lock)
   if lock.holders[token] or (lock.head == lock.tail and count < math.min(limit, wanted)) then
-    lock.holders[token], lock.changed = { now + ttl, wanted }, true
+    lock.holders[token] = lock.holders[token] or { now, wanted }
+    extend(lock, lock.holders[token], ttl)
     commit(lock, token)
     return { 1 }
   end

@@ -7,7 +7,7 @@ use std::collections::{HashMap, VecDeque};
 use std::future::ready;
 use std::sync::atomic::{AtomicI64, Ordering};
 use std::sync::{Arc, Mutex};
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
 use tokio::time::Instant;
 
@@ -50,6 +50,13 @@ impl Claim {
 
     fn expiry(&self) -> Option<Instant> {
         (!self.terms.renewed).then(|| self.since + self.terms.ttl)
+    }
+
+    /// Never shortens a lease that has an expiry.
+    fn extend(&mut self, terms: Terms, now: Instant) {
+        if terms.renewed || self.expiry().is_none_or(|expiry| expiry < now + terms.ttl) {
+            (self.terms, self.since) = (terms, now);
+        }
     }
 
     fn is_live(&self, now: Instant) -> bool {
@@ -134,7 +141,7 @@ impl Backend for Memory {
             state.advance(&self.lines, now);
             let claim = Claim { ticket: ticket.clone(), terms, since: now };
             if let Some(held) = state.holders.iter_mut().find(|holder| holder.is(ticket)) {
-                *held = claim;
+                held.extend(terms, now);
                 return Answer::Granted;
             }
             let has_room = state.queue.is_empty() && state.fits(terms.limit);
@@ -157,15 +164,20 @@ impl Backend for Memory {
     fn renew<'a>(&'a self, ticket: &'a Ticket, terms: Terms) -> Pending<'a, bool> {
         self.change(&ticket.key, |state, now| {
             let held = state.holders.iter_mut().find(|holder| holder.is(ticket));
-            held.map(|held| (held.terms, held.since) = (terms, now)).is_some()
+            held.map(|held| held.extend(terms, now)).is_some()
         })
     }
 
-    fn release<'a>(&'a self, ticket: &'a Ticket) -> Pending<'a, bool> {
-        self.change(&ticket.key, |state, _| {
+    fn release<'a>(&'a self, ticket: &'a Ticket, delay: Duration) -> Pending<'a, bool> {
+        self.change(&ticket.key, |state, now| {
             let held = state.holders.iter().position(|holder| holder.is(ticket));
             match held {
-                Some(at) => drop(state.holders.remove(at)),
+                Some(at) if delay.is_zero() => drop(state.holders.remove(at)),
+                Some(at) => {
+                    let held = &mut state.holders[at];
+                    (held.terms.ttl, held.terms.renewed, held.since) = (delay, false, now);
+                }
+                None if !delay.is_zero() => {}
                 None => state.queue.retain(|waiter| !waiter.is(ticket)),
             }
             held.is_some()

@@ -63,6 +63,7 @@ pub(crate) trait Owner: Send + Sync {
     fn revoked(&self, key: &Key);
 }
 
+#[derive(Clone)]
 pub(crate) enum Answer {
     /// For the whole `ttl`, counted from the request.
     Granted,
@@ -117,11 +118,12 @@ pub(crate) trait Backend: Send + Sync {
         None
     }
 
-    /// Sets the time left to `terms.ttl`. False if the token does not hold the key.
+    /// Raises the time left to `terms.ttl`. False if the token does not hold the key.
     fn renew<'a>(&'a self, ticket: &'a Ticket, terms: Terms) -> Pending<'a, bool>;
 
-    /// Gives up the key or the place in its queue. False if the token did not hold the key.
-    fn release<'a>(&'a self, ticket: &'a Ticket) -> Pending<'a, bool>;
+    /// Gives up the key or the place in its queue. With a `delay`, the key stays for exactly that
+    /// long instead. False if the token did not hold the key.
+    fn release<'a>(&'a self, ticket: &'a Ticket, delay: Duration) -> Pending<'a, bool>;
 
     /// A number above every one drawn before for any of these keys.
     fn draw_fence<'a>(&'a self, keys: &'a [Key]) -> Pending<'a, i64>;

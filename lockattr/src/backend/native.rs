@@ -9,7 +9,7 @@ use tokio::time::Instant;
 use super::{Answer, Backend, Key, Kind, Pending, Standing, Terms, Ticket, reply};
 use crate::error::Result;
 use crate::info::LockInfo;
-use crate::lines::{Grant, Lines};
+use crate::lines::{CHECK_IN, Grant, Lines};
 use crate::net::{Net, Plan, Request, Script, parse};
 use crate::util::{after, millis};
 
@@ -76,8 +76,13 @@ impl Native {
         request.arg(&ticket.token.text)
     }
 
-    pub(super) fn releasing(&self, ticket: &Ticket) -> Request {
-        self.owner_request(["release", "release_all"], ticket).even_if_abandoned()
+    pub(super) fn releasing(&self, ticket: &Ticket, delay: Duration) -> Request {
+        let request = if delay.is_zero() {
+            self.owner_request(["release", "release_all"], ticket)
+        } else {
+            self.request("release_in", &ticket.key).arg(&ticket.token.text).arg(millis(delay))
+        };
+        request.even_if_abandoned()
     }
 
     pub(super) fn renewing(&self, ticket: &Ticket, ttl: Duration) -> Request {
@@ -126,7 +131,11 @@ impl Backend for Native {
 
     fn check_in<'a>(&'a self, key: &'a Key) -> Option<Pending<'a, Standing>> {
         Some(Box::pin(async move {
-            let request = self.request("check_in", key).arg(&self.client).arg(self.stamp());
+            let request = self
+                .request("check_in", key)
+                .arg(&self.client)
+                .arg(self.stamp())
+                .patience(CHECK_IN / 2);
             let (queued, holding, holder) = parse(self.net.send(request).await?.value)?;
             Ok(Standing { queued, holding, holder: reply::holder(holder) })
         }))
@@ -138,8 +147,8 @@ impl Backend for Native {
         )
     }
 
-    fn release<'a>(&'a self, ticket: &'a Ticket) -> Pending<'a, bool> {
-        Box::pin(async move { parse(self.net.send(self.releasing(ticket)).await?.value) })
+    fn release<'a>(&'a self, ticket: &'a Ticket, delay: Duration) -> Pending<'a, bool> {
+        Box::pin(async move { parse(self.net.send(self.releasing(ticket, delay)).await?.value) })
     }
 
     fn draw_fence<'a>(&'a self, _keys: &'a [Key]) -> Pending<'a, i64> {

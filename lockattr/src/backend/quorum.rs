@@ -11,14 +11,16 @@ use super::{Answer, Backend, Key, Kind, Limit, Native, Pending, Terms, Ticket, r
 use crate::error::{ErrorKind, LockError, Result};
 use crate::info::LockInfo;
 use crate::lines::Lines;
-use crate::net::{Plan, Request, parse};
+use crate::net::{Plan, Reply, Request, parse};
 use crate::util::before;
+use crate::{release, watchdog};
+use futures_util::future::join_all;
 
 /// How long a split vote waits for the rest, once a majority has answered. They may be frozen.
 const STRAGGLERS: Duration = Duration::from_millis(30);
 
 pub(crate) struct Quorum {
-    servers: Vec<Native>,
+    servers: Vec<Arc<Native>>,
     /// A key's releases are announced on this, then the key.
     channels: String,
 }
@@ -37,7 +39,7 @@ impl Quorum {
             let net = plan.open(move |channel, _| {
                 lines.freed(channel.strip_prefix(&channels).unwrap_or_default())
             });
-            Native::over(net, prefix, client, Instant::now())
+            Arc::new(Native::over(net, prefix, client, Instant::now()))
         };
         Self { servers: plans.into_iter().map(server).collect(), channels }
     }
@@ -46,18 +48,15 @@ impl Quorum {
         self.servers.len() / 2 + 1
     }
 
-    /// Asks every server, and stops listening as soon as the outcome is known. Requests that must
+    /// Counts every server's answer, and stops listening as soon as the outcome is known. Requests that must
     /// still reach the others are marked `even_if_abandoned`.
-    async fn poll<'a, T, F>(
-        &'a self,
-        ask: impl Fn(&'a Native) -> F,
+    async fn poll<T>(
+        &self,
+        ballots: impl Iterator<Item = impl Future<Output = Result<T>>>,
         is_yes: fn(&T) -> bool,
         grace: Option<Duration>,
-    ) -> Votes<T>
-    where
-        F: Future<Output = Result<T>>,
-    {
-        let mut open: FuturesUnordered<F> = self.servers.iter().map(ask).collect();
+    ) -> Votes<T> {
+        let mut open: FuturesUnordered<_> = ballots.collect();
         let mut votes = Votes { yes: Vec::new(), no: Vec::new(), failures: Vec::new() };
         let mut deadline = None;
         while let Some(Some(vote)) = before(deadline, open.next()).await {
@@ -79,6 +78,10 @@ impl Quorum {
         votes
     }
 
+    fn each<'a, F>(&'a self, ask: impl Fn(&'a Native) -> F) -> std::vec::IntoIter<F> {
+        self.servers.iter().map(|server| ask(server)).collect::<Vec<_>>().into_iter()
+    }
+
     /// Whether so many servers leave too few for a majority.
     fn is_veto(&self, count: usize) -> bool {
         self.servers.len() - count < self.majority()
@@ -86,7 +89,7 @@ impl Quorum {
 
     /// The answers of a majority, whatever they are.
     async fn gather<'a, T>(&'a self, ask: impl Fn(&'a Native) -> Pending<'a, T>) -> Result<Vec<T>> {
-        let votes = self.poll(ask, |_| true, None).await;
+        let votes = self.poll(self.each(ask), |_| true, None).await;
         if votes.yes.len() >= self.majority() { Ok(votes.yes) } else { Err(self.too_few(&votes)) }
     }
 
@@ -110,18 +113,26 @@ impl Quorum {
     async fn attempt(&self, ticket: &Ticket, terms: Terms, wait: bool) -> Result<Answer> {
         let ask = |server| {
             let request = Native::attempt(server, ticket, terms).even_if_abandoned();
-            server.net.send(request).map(|reply| reply::answer(reply?))
+            server.net.send(request).map(|reply| reply::answer(reply?)).boxed().shared()
         };
-        let mut votes =
-            self.poll(ask, |answer| matches!(answer, Answer::Granted), Some(STRAGGLERS)).await;
+        let ballots = self.each(ask);
+        let mut votes = self
+            .poll(ballots.clone(), |answer| matches!(answer, Answer::Granted), Some(STRAGGLERS))
+            .await;
         if votes.yes.len() >= self.majority() {
             return Ok(Answer::Granted);
         }
-        for server in &self.servers {
+        let undo = |(server, ballot): (&Arc<Native>, _)| {
             // Follows the attempt on the same connection. Nobody is woken: nothing was freed.
-            let undo = server.releasing(ticket);
-            server.net.post(if wait { undo.listening(self.channel(&ticket.key)) } else { undo });
-        }
+            let request = server.releasing(ticket, Duration::ZERO);
+            let first = server.net.send(if wait {
+                request.listening(self.channel(&ticket.key))
+            } else {
+                request
+            });
+            finish_undoing(server.clone(), ticket.clone(), terms.ttl, ballot, first)
+        };
+        watchdog::runtime()?.spawn(join_all(self.servers.iter().zip(ballots).map(undo)));
         let answered = votes.yes.len() + votes.no.len();
         let is_busy = answered >= self.majority() || self.is_veto(votes.no.len());
         votes.no.pop().filter(|_| is_busy).ok_or_else(|| self.too_few(&votes))
@@ -129,6 +140,22 @@ impl Quorum {
 
     fn announce(&self, server: &Native, key: &str) {
         server.net.post(Request::command("PUBLISH", &self.channel(key).into()).arg(""));
+    }
+}
+
+/// A server that stalls can grant an attempt long after it failed, and nobody else knows its token.
+async fn finish_undoing(
+    server: Arc<Native>,
+    ticket: Ticket,
+    ttl: Duration,
+    attempt: impl Future<Output = Result<Answer>>,
+    first_release: impl Future<Output = Result<Reply>>,
+) {
+    let may_hold = attempt
+        .await
+        .map_or_else(|error| error.is_in_doubt(), |answer| matches!(answer, Answer::Granted));
+    if may_hold && first_release.await.is_err() {
+        release::retry(ttl, || server.release(&ticket, Duration::ZERO)).await;
     }
 }
 
@@ -156,21 +183,21 @@ impl Backend for Quorum {
                 let request = Native::renewing(server, ticket, terms.ttl).even_if_abandoned();
                 server.net.send(request).map(|reply| reply::confirmed(reply?))
             };
-            let votes = self.poll(ask, |held| *held, None).await;
+            let votes = self.poll(self.each(ask), |held| *held, None).await;
             let held = votes.yes.len() >= self.majority();
             if held || self.is_veto(votes.no.len()) { Ok(held) } else { Err(self.too_few(&votes)) }
         })
     }
 
-    fn release<'a>(&'a self, ticket: &'a Ticket) -> Pending<'a, bool> {
+    fn release<'a>(&'a self, ticket: &'a Ticket, delay: Duration) -> Pending<'a, bool> {
         Box::pin(async move {
             let ask = |server| {
-                let request = Native::releasing(server, ticket);
+                let request = Native::releasing(server, ticket, delay);
                 let reply = server.net.send(request);
                 self.announce(server, &ticket.key);
                 reply.and_then(async |reply| parse::<bool>(reply.value))
             };
-            let votes = self.poll(ask, |held| *held, Some(STRAGGLERS)).await;
+            let votes = self.poll(self.each(ask), |held| *held, Some(STRAGGLERS)).await;
             if self.is_veto(votes.no.len()) {
                 return Ok(false);
             }
@@ -198,7 +225,8 @@ impl Backend for Quorum {
     fn force_release<'a>(&'a self, key: &'a Key) -> Pending<'a, bool> {
         Box::pin(async move {
             let refusal = |error: &LockError| error.kind() == ErrorKind::InvalidInput;
-            let votes = self.poll(|server| server.force_release(key), |_| true, None).await;
+            let votes =
+                self.poll(self.each(|server| server.force_release(key)), |_| true, None).await;
             if votes.yes.len() < self.majority() {
                 let refused = votes.failures.iter().position(refusal);
                 return Err(

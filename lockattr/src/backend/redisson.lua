@@ -34,16 +34,22 @@ local function free(channel, sharded)
   return 1
 end
 
+-- A renewal never shortens a lease, because it may arrive after a later one.
+local function extend(ttl)
+  return call('pexpire', key, math.max(call('pttl', key), ttl))
+end
+
 -- ARGV: token, ttl. The count is set, never raised, so that a resend is harmless.
 if verb == 'acquire' then
   if call('pttl', key) ~= -2 and not holds(ARGV[2]) then return { 0, holder() } end
   call('hset', key, ARGV[2], '1')
-  call('pexpire', key, ARGV[3])
+  extend(ARGV[3])
   return { 1 }
 end
 
 -- ARGV: token, ttl.
-if verb == 'renew' then return holds(ARGV[2]) and call('pexpire', key, ARGV[3]) or 0 end
+if verb == 'renew' then return holds(ARGV[2]) and extend(ARGV[3]) or 0 end
+if verb == 'release_in' then return holds(ARGV[2]) and call('pexpire', key, ARGV[3]) or 0 end
 
 -- ARGV: channel, 'sharded' or '', token.
 if verb == 'release' then return holds(ARGV[4]) and free(ARGV[2], ARGV[3]) or 0 end

@@ -1,6 +1,7 @@
 //! Locks in the format of Redisson's `RLock`. `redisson.lua` is the other half.
 
 use std::sync::{Arc, LazyLock};
+use std::time::Duration;
 
 use super::{Answer, Backend, Key, Kind, Limit, Pending, Terms, Ticket, reply};
 use crate::error::{LockError, Result};
@@ -92,10 +93,13 @@ impl Backend for Redisson {
         })
     }
 
-    fn release<'a>(&'a self, ticket: &'a Ticket) -> Pending<'a, bool> {
-        let request =
-            self.freeing("release", &ticket.key).arg(&ticket.token.text).even_if_abandoned();
-        Box::pin(async move { parse(self.net.send(request).await?.value) })
+    fn release<'a>(&'a self, ticket: &'a Ticket, delay: Duration) -> Pending<'a, bool> {
+        let request = if delay.is_zero() {
+            self.freeing("release", &ticket.key).arg(&ticket.token.text)
+        } else {
+            request("release_in", &ticket.key).arg(&ticket.token.text).arg(millis(delay))
+        };
+        Box::pin(async move { parse(self.net.send(request.even_if_abandoned()).await?.value) })
     }
 
     fn draw_fence<'a>(&'a self, keys: &'a [Key]) -> Pending<'a, i64> {

@@ -69,15 +69,17 @@ impl Topology for Arc<Node> {
     }
 }
 
+#[derive(Clone)]
 pub(crate) struct Net {
-    topology: Box<dyn Topology>,
+    topology: Arc<dyn Topology>,
     is_cluster: bool,
 }
 
 impl Net {
     /// The request is on its way before the future is polled, if its route is known. So requests
     /// from one task to one server leave in order.
-    pub(crate) fn send(&self, request: Request) -> impl Future<Output = Result<Reply>> {
+    pub(crate) fn send(&self, request: Request) -> impl Future<Output = Result<Reply>> + use<> {
+        let net = self.clone();
         let mut state = match self.topology.route(&request.key) {
             Some(node) => Ok((node.submit(request), node)),
             None => Err(Box::new(request)),
@@ -88,17 +90,17 @@ impl Net {
                 let (sent, node) = match state {
                     Ok(sent) => sent,
                     Err(request) => {
-                        let node = self.discover(&request.key).await?;
+                        let node = net.discover(&request.key).await?;
                         (node.submit(*request), node)
                     }
                 };
                 let (mut request, detour) = match sent.await {
                     Ok(reply) => return Ok(reply),
                     Err(failure) => {
-                        failure.into_detour().inspect_err(|_| self.topology.suspect())?
+                        failure.into_detour().inspect_err(|_| net.topology.suspect())?
                     }
                 };
-                self.topology.suspect();
+                net.topology.suspect();
                 detours += 1;
                 state = match detour {
                     Detour::Reconnect(error) if detours > 2 => return Err(error),
@@ -109,7 +111,7 @@ impl Net {
                         ));
                     }
                     Detour::Redirect { to, for_good } => {
-                        let next = self.topology.follow(&node, &request.key, &to, for_good)?;
+                        let next = net.topology.follow(&node, &request.key, &to, for_good)?;
                         request.asking = !for_good;
                         Ok((next.submit(*request), next))
                     }

@@ -113,10 +113,10 @@ impl Plan {
         }
         context.acks = self.acks();
         let (is_cluster, context) = (context.is_cluster, Arc::new(context));
-        let topology: Box<dyn Topology> = match &self.url.shape {
-            Shape::Single => Box::new(Node::new(self.url.addresses[0].clone(), &context)),
+        let topology: Arc<dyn Topology> = match &self.url.shape {
+            Shape::Single => Arc::new(Node::new(self.url.addresses[0].clone(), &context)),
             #[cfg(feature = "cluster")]
-            Shape::Cluster => Box::new(super::cluster::Cluster::new(&self.url.addresses, context)),
+            Shape::Cluster => Arc::new(super::cluster::Cluster::new(&self.url.addresses, context)),
             #[cfg(feature = "sentinel")]
             Shape::Sentinel(name) => {
                 let watchers = self.context(
@@ -129,7 +129,7 @@ impl Plan {
                     Arc::new(Context { eviction_warned: AtomicBool::new(true), ..watchers });
                 let sentinels =
                     self.url.addresses.iter().map(|address| Node::new(address.clone(), &watchers));
-                Box::new(super::sentinel::Sentinel::new(sentinels.collect(), name, context))
+                Arc::new(super::sentinel::Sentinel::new(sentinels.collect(), name, context))
             }
         };
         Net { topology, is_cluster }

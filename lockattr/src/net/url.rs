@@ -74,9 +74,9 @@ pub(super) fn parse(text: &str) -> Result<Option<Url>, String> {
 
     // The last `@` ends the log-in, so a password may hold `@`, `/`, `?` and `#` as they are.
     let (login, rest) = rest.rsplit_once('@').unwrap_or(("", rest));
-    if login.contains('?')
-        && login.split('?').next().is_some_and(|start| start.contains('/'))
-        && login.contains('=')
+    if login
+        .split_once('?')
+        .is_some_and(|(_, query)| query.contains("pass") || query.contains("user"))
     {
         return Err(
             "the URL's `@` is ambiguous: percent-encode the special characters in the password"
@@ -235,6 +235,7 @@ mod tests {
             ("redis://h/1?db=2", "two different"),
             ("redis://h?timeout=hunter2", "query"),
             ("redis://h:1/0?password=x@hunter2", "ambiguous"),
+            ("redis://h:1?password=x@hunter2", "ambiguous"),
             ("redis://a,b", "several hosts"),
             ("memory://hunter2", "no name"),
             ("unix://hunter2", "absolute"),
