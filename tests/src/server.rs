@@ -144,6 +144,19 @@ impl Server {
         self.process.kill();
     }
 
+    /// Adds lines to its configuration, and restarts it.
+    pub fn restart_with(&mut self, config: &str) {
+        self.kill();
+        let file = self.directory().join("redis.conf");
+        let old = std::fs::read_to_string(&file).unwrap();
+        std::fs::write(
+            file,
+            format!("{old}\n{}\n", config.replace("PORT", &self.port.to_string())),
+        )
+        .unwrap();
+        self.restart();
+    }
+
     /// Kills it if need be, and starts it on the same port with whatever it had saved.
     pub fn restart(&mut self) {
         self.kill();

@@ -190,3 +190,16 @@ pub async fn no_fence_after_a_loss(Pair { a, b }: Pair) {
     fixed.fence().await.unwrap();
     assert!(b.inspect("k").await.unwrap().unwrap().time_left().unwrap() < ms(1400));
 }
+
+pub async fn nested_fence_covers_inherited_keys(Pair { a, b }: Pair) {
+    #[lockattr::distributed_lock(key = "<keys[]>", client = client, guard = lock)]
+    async fn fence(client: &Client, keys: &[&str]) -> Result<i64, lockattr::LockError> {
+        lock.fence().await
+    }
+    let mut before = 0;
+    for _ in 0..5 {
+        before = fence(&b, &["y"]).await.unwrap();
+    }
+    let nested = a.lock("x").run(fence(&a, &["x", "y"])).await.unwrap().unwrap();
+    assert!(before < nested && nested < fence(&b, &["x"]).await.unwrap());
+}

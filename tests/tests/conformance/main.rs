@@ -66,7 +66,7 @@ const CASES: &[Case] = cases! {
         order::nested_read_passes_a_writer;
     Read: kinds::readers_share, kinds::each_reader_has_a_lease, reentry::upgrade_is_deadlock, reentry::reads_inside_a_writer;
     Permits: kinds::permits_bound_holders, kinds::smallest_limit_holds, reentry::reuses_a_permit;
-    Fence: kinds::fences_rise, kinds::no_fence_after_a_loss;
+    Fence: kinds::fences_rise, kinds::no_fence_after_a_loss, kinds::nested_fence_covers_inherited_keys;
 };
 
 async fn conform(topology: Topology) {

@@ -1,0 +1,20 @@
+//! The attribute, as a user writes it. These files also show that its output passes pedantic clippy.
+
+#![allow(clippy::unused_async)]
+
+mod keys;
+mod options;
+mod shapes;
+
+use std::sync::LazyLock;
+
+use lockattr::Client;
+
+/// Each test uses keys of its own.
+static LOCKS: LazyLock<Client> = LazyLock::new(Client::in_memory);
+
+type Result<T> = std::result::Result<T, lockattr::LockError>;
+
+async fn held(client: &Client) -> Vec<String> {
+    client.list().await.unwrap().iter().map(|info| info.key().to_owned()).collect()
+}

@@ -1,0 +1,92 @@
+//! What is stored in Redis. Other releases and other libraries depend on it.
+
+use std::time::Duration;
+
+use lockattr::{Client, ErrorKind, Protocol};
+use lockattr_tests::{Server, has_waiters, kind, ms};
+
+#[tokio::test]
+async fn an_uncontended_lock_is_its_token_and_a_contended_one_still_a_string() {
+    let server = Server::start();
+    let client = Client::builder(server.url()).prefix("app:").build().unwrap();
+    let guard = client.lock("k").ttl(ms(60_000)).acquire().await.unwrap();
+    assert_eq!(server.get("app:k").as_deref(), Some(guard.token()));
+    assert!((30_000..=60_000).contains(&server.query::<i64>(&["PTTL", "app:k"])));
+    let waiter = tokio::spawn(client.lock("k").wait_forever().acquire());
+    has_waiters(&client, "k", 1).await;
+    assert!(server.get("app:k").unwrap().starts_with("lockattr1 ["));
+    assert_eq!(server.keys(), ["app:k"]);
+    assert!(
+        server
+            .query::<Vec<String>>(&["PUBSUB", "CHANNELS"])
+            .iter()
+            .all(|channel| channel.starts_with("app:"))
+    );
+    guard.release().await.unwrap();
+    let next = waiter.await.unwrap().unwrap();
+    assert_eq!(server.get("app:k").as_deref(), Some(next.token()));
+}
+
+/// Written out, as a process of this release would leave it for a later one.
+#[tokio::test]
+async fn a_record_of_format_1_is_served() {
+    let server = Server::start();
+    let client = server.client();
+    let record = "lockattr1 [25,55,{\"lockattr1:aa:1:7:h:f\":[9999999999999,1]},{\"bb\":[9999999999999,5,1,2]}]    \n\
+                  lockattr1:bb:1:8:h: 99 1\nlockattr1:bb:2:8:h: 9999999 3\n";
+    server.run(&["SET", "k", record, "PX", "600000"]);
+    let info = client.inspect("k").await.unwrap().unwrap();
+    assert_eq!((info.waiters(), info.holders()[0].to_string()), (1, "f in process 7 on h".into()));
+    assert!(client.force_release("k").await.unwrap());
+    let info = client.inspect("k").await.unwrap().unwrap();
+    let next = &info.holders()[0];
+    assert_eq!(
+        (info.waiters(), next.token(), next.permits()),
+        (0, Some("lockattr1:bb:2:8:h:"), Some(3))
+    );
+}
+
+#[tokio::test]
+async fn data_and_other_locks_are_busy_and_never_changed() {
+    let server = Server::start();
+    for protocol in [Protocol::Native, Protocol::Redisson] {
+        let client = Client::builder(server.url()).protocol(protocol).build().unwrap();
+        for (command, cause) in [
+            (&["SET", "k", "private"][..], "looks like data"),
+            (&["SET", "k", ""], "looks like data"),
+            (&["HSET", "k", "private", "1"], "looks like data"),
+            (&["RPUSH", "k", "private"], "looks like data"),
+            (&["SET", "k", "private", "PX", "600000"], "another library"),
+            (&["SET", "k", "lockattr2:private", "PX", "600000"], "another library"),
+        ] {
+            server.run(command);
+            let before: Vec<u8> = server.query(&["DUMP", "k"]);
+            for wait in [Duration::ZERO, ms(300)] {
+                let error = client.lock("k").wait(wait).acquire().await.unwrap_err();
+                let text = format!("{error} {:?}", client.inspect("k").await.unwrap().unwrap());
+                assert!(
+                    error.kind() == ErrorKind::Busy
+                        && text.contains(cause)
+                        && !text.contains("private"),
+                    "{text}"
+                );
+            }
+            assert_eq!(kind(client.force_release("k").await), ErrorKind::InvalidInput);
+            assert!(client.list().await.unwrap().is_empty());
+            assert_eq!(server.query::<Vec<u8>>(&["DUMP", "k"]), before);
+            server.run(&["DEL", "k"]);
+        }
+    }
+}
+
+#[tokio::test]
+async fn a_key_that_is_overwritten_is_lost_and_left_alone() {
+    let server = Server::start();
+    let body = async {
+        server.run(&["DEL", "k"]);
+        server.run(&["RPUSH", "k", "data"]);
+        std::future::pending::<()>().await;
+    };
+    assert_eq!(kind(server.client().lock("k").ttl(ms(900)).run(body).await), ErrorKind::Lost);
+    assert_eq!(server.query::<i64>(&["PTTL", "k"]), -1);
+}

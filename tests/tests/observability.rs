@@ -1,0 +1,151 @@
+//! Events and metrics. Both have one global sink, so one test covers each.
+
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use lockattr::{Client, LockError, distributed_lock};
+use lockattr_tests::{Proxy, Server, eventually, has_waiters, ms};
+use metrics::{
+    Counter, CounterFn, Gauge, GaugeFn, Histogram, HistogramFn, Key, KeyName, Metadata,
+    SharedString, Unit,
+};
+
+static LOG: Mutex<String> = Mutex::new(String::new());
+
+struct LogWriter;
+
+impl std::io::Write for LogWriter {
+    fn write(&mut self, bytes: &[u8]) -> std::io::Result<usize> {
+        LOG.lock().unwrap().push_str(&String::from_utf8_lossy(bytes));
+        Ok(bytes.len())
+    }
+
+    fn flush(&mut self) -> std::io::Result<()> {
+        Ok(())
+    }
+}
+
+/// The log's lines with both words.
+fn logged(level: &str, text: &str) -> usize {
+    LOG.lock().unwrap().lines().filter(|line| line.contains(level) && line.contains(text)).count()
+}
+
+#[tokio::test]
+async fn events_are_quiet_while_all_is_well() {
+    #[distributed_lock(key = "<key>", client = client, wait = "0s", on_error = drop)]
+    async fn handled(client: &Client, key: &str) {}
+
+    tracing_subscriber::fmt()
+        .with_max_level(tracing::Level::DEBUG)
+        .with_writer(|| LogWriter)
+        .init();
+    let server = Server::with("requirepass s3cret");
+    let proxy = Proxy::to(server.port);
+    let client = Client::builder(proxy.url()).credentials("default", "s3cret").build().unwrap();
+    let guard = client.lock("calm").acquire().await.unwrap();
+    handled(&client, "calm").await;
+    tokio::try_join!(guard.run(has_waiters(&client, "calm", 1)), client.lock("calm").run(async {}))
+        .unwrap();
+    assert_eq!(["lock acquired", "lock released"].map(|event| logged(event, "calm")), [2, 2]);
+    assert!(logged("waiting for lock", "calm") > 0);
+    assert_eq!(logged("WARN", "") + logged("INFO", ""), 0, "{}", LOG.lock().unwrap());
+
+    handled(&client, "").await;
+    assert_eq!(logged("WARN", "on_error"), 1);
+    let guard = client.lock("troubled").ttl(ms(900)).acquire().await.unwrap();
+    proxy.set_refusing(true);
+    guard.run(std::future::pending::<()>()).await.unwrap_err();
+    eventually!("the release has failed", logged("WARN", "release failed") == 1);
+    assert_eq!(["renewal failed", "lock lost"].map(|event| logged(event, "troubled")), [1, 1]);
+    assert_eq!(logged("", "s3cret"), 0);
+
+    let evicting = Server::with("maxmemory-policy volatile-lru");
+    let client = evicting.client();
+    for _ in 0..2 {
+        client.lock("k").run(async {}).await.unwrap();
+        evicting.run(&["CLIENT", "KILL", "TYPE", "normal"]);
+    }
+    assert_eq!(logged("WARN", "volatile-lru"), 1);
+}
+
+/// Writes each update as a line: the name, the labels, and for a gauge its step.
+#[derive(Clone, Default)]
+struct Recorder(Arc<Mutex<Vec<String>>>, String);
+
+impl Recorder {
+    fn of(&self, key: &Key) -> Arc<Self> {
+        let labels: Vec<_> = key.labels().map(metrics::Label::value).collect();
+        Arc::new(Self(self.0.clone(), format!("{} {}", key.name(), labels.join(" "))))
+    }
+
+    fn note(&self, step: &str) {
+        self.0.lock().unwrap().push(format!("{}{step}", self.1));
+    }
+}
+
+impl metrics::Recorder for Recorder {
+    fn describe_counter(&self, _: KeyName, _: Option<Unit>, _: SharedString) {}
+    fn describe_gauge(&self, _: KeyName, _: Option<Unit>, _: SharedString) {}
+    fn describe_histogram(&self, _: KeyName, _: Option<Unit>, _: SharedString) {}
+
+    fn register_counter(&self, key: &Key, _: &Metadata<'_>) -> Counter {
+        Counter::from_arc(self.of(key))
+    }
+
+    fn register_gauge(&self, key: &Key, _: &Metadata<'_>) -> Gauge {
+        Gauge::from_arc(self.of(key))
+    }
+
+    fn register_histogram(&self, key: &Key, _: &Metadata<'_>) -> Histogram {
+        Histogram::from_arc(self.of(key))
+    }
+}
+
+impl CounterFn for Recorder {
+    fn increment(&self, _: u64) {
+        self.note("");
+    }
+
+    fn absolute(&self, _: u64) {}
+}
+
+impl GaugeFn for Recorder {
+    fn increment(&self, _: f64) {
+        self.note(" up");
+    }
+
+    fn decrement(&self, _: f64) {
+        self.note(" down");
+    }
+
+    fn set(&self, _: f64) {}
+}
+
+impl HistogramFn for Recorder {
+    fn record(&self, seconds: f64) {
+        self.note(&format!(" {seconds}"));
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn metrics_are_labelled_by_template() {
+    #[distributed_lock(key = "stock:<sku>", client = client, wait = "2s")]
+    async fn deduct(client: &Client, sku: &str) -> Result<(), LockError> {
+        tokio::time::sleep(Duration::from_secs(5)).await;
+        Ok(())
+    }
+    let (recorder, client) = (Recorder::default(), Client::in_memory());
+    let _installed = metrics::set_default_local_recorder(&recorder);
+    let (first, second) = tokio::join!(biased; deduct(&client, "tea"), deduct(&client, "tea"));
+    assert!(first.is_ok() && second.is_err());
+    let expected = [
+        "lockattr_wait_seconds stock:<sku> 0",
+        "lockattr_held stock:<sku> up",
+        "lockattr_wait_seconds stock:<sku> 2",
+        "lockattr_outcomes_total stock:<sku> busy",
+        "lockattr_hold_seconds stock:<sku> 5",
+        "lockattr_held stock:<sku> down",
+        "lockattr_outcomes_total stock:<sku> ok",
+    ];
+    assert_eq!(*recorder.0.lock().unwrap(), expected);
+}

@@ -1,0 +1,41 @@
+use lockattr::{Client, ErrorKind};
+use lockattr_tests::{Server, eventually, has_waiters, kind, ms};
+
+#[tokio::test(flavor = "multi_thread")]
+async fn nothing_is_granted_without_its_acknowledgement() {
+    let primary = Server::start();
+    let replica = primary.replica();
+    let client = Client::builder(primary.url()).replicas(1).build().unwrap();
+    let held = client.lock("held").acquire().await.unwrap();
+    assert_eq!(replica.get("held").as_deref(), Some(held.token()));
+    let brief = client.lock("brief").ttl(ms(1500)).acquire().await.unwrap();
+    let waiter = tokio::spawn(client.lock("held").wait(ms(4000)).acquire());
+    has_waiters(&client, "held", 1).await;
+
+    replica.freeze();
+    assert_eq!(kind(held.fence().await), ErrorKind::Unavailable);
+    held.release().await.unwrap();
+    let error = client.lock("new").wait(ms(1200)).acquire().await.unwrap_err();
+    assert!(
+        error.kind() == ErrorKind::Unavailable && error.to_string().contains("0 of the 1"),
+        "{error}"
+    );
+    assert_eq!(kind(waiter.await.unwrap()), ErrorKind::Unavailable);
+    assert_eq!(kind(brief.run(std::future::pending::<()>()).await), ErrorKind::Lost);
+    eventually!("the keys are cleaned up", primary.keys() == ["lockattr:fence"]);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_blocked_wait_holds_up_no_release() {
+    let primary = Server::start();
+    let replica = primary.replica();
+    let client =
+        Client::builder(primary.url()).replicas(1).io_timeout(ms(600_000)).build().unwrap();
+    let held = client.lock("held").acquire().await.unwrap();
+    replica.freeze();
+    let blocked = tokio::spawn(client.lock("blocked").wait_forever().run(async {}));
+    eventually!("it is in WAIT", primary.info::<u32>("blocked_clients") == Some(1));
+    lockattr_tests::soon(held.release()).await.unwrap();
+    replica.thaw();
+    blocked.await.unwrap().unwrap();
+}

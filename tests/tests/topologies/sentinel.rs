@@ -1,0 +1,72 @@
+use lockattr::{Client, ErrorKind};
+use lockattr_tests::{Sentinels, eventually, kind, ms, soon};
+
+use crate::Contended;
+
+#[tokio::test(flavor = "multi_thread")]
+async fn follows_a_failover_with_a_holder_and_a_waiter() {
+    for planned in [true, false] {
+        let mut set = Sentinels::start(1);
+        let lock = Contended::on(&set.url(), "k", 12_000).await;
+        if planned {
+            set.fail_over();
+        } else {
+            set.servers[0].kill();
+        }
+        let new = &set.servers[1];
+        eventually!(
+            "the lease is renewed on the new primary",
+            new.is_primary() && new.calls("mget") > 0
+        );
+        lock.hand_over().await;
+        assert_eq!(new.keys(), [""; 0]);
+    }
+}
+
+/// The old primary stays writable after its replica is promoted.
+#[tokio::test(flavor = "multi_thread")]
+async fn an_old_primary_does_not_grant_alone() {
+    let set = Sentinels::start(1);
+    let client = Client::open(&set.url()).unwrap();
+    client.ping().await.unwrap();
+    set.sentinels[0].run(&["SENTINEL", "FAILOVER", "main"]);
+    eventually!("the replica is promoted", set.servers[1].is_primary());
+    let guard = soon(client.lock("k").wait_forever().acquire()).await.unwrap();
+    assert_eq!(set.servers[1].get("k").as_deref(), Some(guard.token()));
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn waits_for_connected_replicas_unless_told_not_to() {
+    let mut set = Sentinels::start(1);
+    let client = Client::open(&set.url()).unwrap();
+    client.ping().await.unwrap();
+    set.sentinels[0].freeze();
+    set.servers[1].freeze();
+    assert_eq!(kind(client.lock("k").wait(ms(800)).acquire().await), ErrorKind::Unavailable);
+    let alone = Client::builder(set.url()).replicas(0).build().unwrap();
+    alone.lock("l").run(async {}).await.unwrap();
+    set.servers[1].kill();
+    soon(client.lock("k").wait_forever().run(async {})).await.unwrap();
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn sentinels_have_their_own_credentials() {
+    let set = Sentinels::start(0);
+    set.servers[0].run(&["ACL", "SETUSER", "app", "on", ">data-secret", "~*", "+@all"]);
+    let builder = Client::builder(set.url().replace("://", "://app:data-secret@") + "/4");
+    let error = Client::open(&set.url().replace("main", "typo")).unwrap().ping().await.unwrap_err();
+    assert!(error.kind() == ErrorKind::Config && error.to_string().contains("typo"), "{error}");
+    for sentinel in &set.sentinels {
+        sentinel.run(&["ACL", "SETUSER", "default", "resetpass", ">watch-secret"]);
+    }
+    assert_eq!(kind(builder.clone().build().unwrap().ping().await), ErrorKind::Config);
+    let _guard = builder
+        .sentinel_credentials("default", "watch-secret")
+        .build()
+        .unwrap()
+        .lock("k")
+        .acquire()
+        .await
+        .unwrap();
+    assert!(set.servers[0].info::<String>("db4").is_some());
+}

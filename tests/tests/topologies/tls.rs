@@ -1,0 +1,106 @@
+use lockattr::{Client, ErrorKind};
+use lockattr_tests::{Cluster, Sentinels, Server, kind, soon};
+use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, DnType, IsCa, KeyPair};
+
+/// A private root, and one certificate that servers and clients both present.
+struct Pki {
+    root: String,
+    certificate: String,
+    key: String,
+    directory: tempfile::TempDir,
+}
+
+impl Pki {
+    fn new() -> Self {
+        let mut authority = CertificateParams::default();
+        authority.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
+        authority.distinguished_name.push(DnType::CommonName, "test root");
+        let root = CertifiedIssuer::self_signed(authority, KeyPair::generate().unwrap()).unwrap();
+        let key = KeyPair::generate().unwrap();
+        let certificate = CertificateParams::new(["127.0.0.1".to_owned()])
+            .unwrap()
+            .signed_by(&key, &root)
+            .unwrap();
+        let pki = Self {
+            root: root.pem(),
+            certificate: certificate.pem(),
+            key: key.serialize_pem(),
+            directory: tempfile::tempdir().unwrap(),
+        };
+        for (name, text) in [("ca-cert", &pki.root), ("cert", &pki.certificate), ("key", &pki.key)]
+        {
+            std::fs::write(pki.directory.path().join(name), text).unwrap();
+        }
+        pki
+    }
+
+    /// Makes a server's one port a TLS port.
+    fn config(&self) -> String {
+        let file =
+            |name| format!("tls-{name}-file {}\n", self.directory.path().join(name).display());
+        ["ca-cert", "cert", "key"].map(file).concat()
+            + "port 0\ntls-port PORT\ntls-replication yes\n"
+    }
+
+    fn client(&self, url: &str) -> Client {
+        let builder =
+            Client::builder(url.replacen("redis", "rediss", 1)).tls_roots(self.root.as_str());
+        builder.tls_identity(self.certificate.as_str(), self.key.as_str()).build().unwrap()
+    }
+}
+
+async fn contend(client: &Client) {
+    let guard = soon(client.lock_all(["a", "b", "c"]).wait_forever().acquire()).await.unwrap();
+    let both = async {
+        tokio::try_join!(
+            guard.run(lockattr_tests::has_waiters(client, "b", 1)),
+            client.lock("b").wait_forever().run(async {})
+        )
+    };
+    soon(both).await.unwrap();
+}
+
+#[tokio::test]
+async fn private_roots_and_client_certificates() {
+    let pki = Pki::new();
+    let server = Server::with(&pki.config());
+    contend(&pki.client(&server.url())).await;
+
+    let builder = Client::builder(server.url().replace("redis", "rediss"));
+    for wrong in [
+        builder.clone(),
+        builder.clone().tls_roots(pki.root.as_str()),
+        builder.clone().tls_roots(Pki::new().root),
+    ] {
+        assert_eq!(
+            kind(soon(wrong.build().unwrap().lock("k").wait_forever().acquire()).await),
+            ErrorKind::Config
+        );
+    }
+    assert_eq!(kind(builder.clone().tls_roots("ca.pem").build()), ErrorKind::Config);
+    assert_eq!(
+        kind(builder.tls_identity(pki.certificate.as_str(), "key.pem").build()),
+        ErrorKind::Config
+    );
+    assert_eq!(
+        kind(Client::builder(server.url()).tls_roots(pki.root.as_str()).build()),
+        ErrorKind::Config
+    );
+}
+
+#[tokio::test]
+async fn sentinel_and_cluster_over_tls() {
+    let pki = Pki::new();
+    let mut set = Sentinels::start(0);
+    for server in set.servers.iter_mut().chain(&mut set.sentinels) {
+        server.restart_with(&pki.config());
+    }
+    contend(&pki.client(&set.url())).await;
+
+    let mut cluster = Cluster::start(false);
+    for node in &mut cluster.nodes {
+        node.run(&["CLUSTER", "SAVECONFIG"]);
+        node.restart_with(&(pki.config() + "tls-cluster yes"));
+    }
+    contend(&pki.client(&cluster.url())).await;
+}
