@@ -1,0 +1,134 @@
+//! Buyers race for stock with a read and then a write, without the lock and then with it.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, Ordering};
+
+use anyhow::{Context, Result, ensure};
+use clap::Parser;
+use lockattr::{Client, distributed_lock};
+use redis::AsyncCommands;
+use tokio::task::JoinSet;
+
+const STOCK: u32 = 100;
+const PROCESSES: u32 = 4;
+const BUYERS_EACH: u32 = 50;
+
+#[distributed_lock(key = "stock:<sku>", ttl = "10s", wait = "3s")]
+async fn deduct(store: &mut Store, sku: &str) -> Result<bool> {
+    deduct_unlocked(store, sku).await
+}
+
+async fn deduct_unlocked(store: &mut Store, sku: &str) -> Result<bool> {
+    let left = store.get(sku).await?;
+    if left > 0 {
+        store.set(sku, left - 1).await?;
+    }
+    Ok(left > 0)
+}
+
+#[derive(Parser)]
+struct Args {
+    /// A Redis server for both the lock and the stock, such as `redis://127.0.0.1:6379`.
+    #[arg(long)]
+    url: Option<String>,
+    /// Be one of the buying processes, for this item.
+    #[arg(long, hide = true)]
+    buy: Option<String>,
+    #[arg(long, hide = true)]
+    locked: bool,
+}
+
+#[tokio::main]
+async fn main() -> Result<()> {
+    let Args { url, buy, locked } = Args::parse();
+    let client = Client::open(url.as_deref().unwrap_or("memory://"))?;
+    client.ping().await?;
+    lockattr::init(client)?;
+    let mut store = Store::open(url.as_deref()).await?;
+    if let Some(sku) = buy {
+        println!("{}", buyers(&store, &sku, locked, BUYERS_EACH).await?);
+        return Ok(());
+    }
+
+    match url {
+        Some(_) => println!("Using Redis, from {PROCESSES} processes."),
+        None => println!(
+            "Using the in-memory backend. Pass --url redis://... for several processes on Redis."
+        ),
+    }
+    let sku = format!("flash-sale-{}", std::process::id());
+    for locked in [false, true] {
+        store.set(&sku, STOCK).await?;
+        let sold = match &url {
+            Some(url) => processes(url, &sku, locked).await?,
+            None => buyers(&store, &sku, locked, PROCESSES * BUYERS_EACH).await?,
+        };
+        let how = if locked { "With the lock:   " } else { "Without the lock:" };
+        println!("{how} sold {sold} of {STOCK}, oversold by {}", sold.saturating_sub(STOCK));
+        ensure!(!locked || sold == STOCK, "the locked run should sell exactly the stock");
+    }
+    Ok(())
+}
+
+/// How many units these buyers got.
+async fn buyers(store: &Store, sku: &str, locked: bool, count: u32) -> Result<u32> {
+    let buyer = |_| {
+        let (mut store, sku) = (store.clone(), sku.to_owned());
+        async move {
+            if locked {
+                deduct(&mut store, &sku).await
+            } else {
+                deduct_unlocked(&mut store, &sku).await
+            }
+        }
+    };
+    let outcomes = (0..count).map(buyer).collect::<JoinSet<_>>().join_all().await;
+    outcomes.into_iter().map(|bought| bought.map(u32::from)).sum()
+}
+
+async fn processes(url: &str, sku: &str, locked: bool) -> Result<u32> {
+    let mut command = tokio::process::Command::new(std::env::current_exe()?);
+    command.args(["--url", url, "--buy", sku]).args(locked.then_some("--locked"));
+    let outputs = (0..PROCESSES).map(|_| command.output()).collect::<JoinSet<_>>().join_all().await;
+    let sold = |output: std::process::Output| {
+        let count = String::from_utf8_lossy(&output.stdout).trim().parse::<u32>();
+        count
+            .with_context(|| format!("a buyer failed: {}", String::from_utf8_lossy(&output.stderr)))
+    };
+    outputs.into_iter().map(|output| sold(output?)).sum()
+}
+
+/// Stands in for a database. The stock has its own key, apart from the lock's.
+#[derive(Clone)]
+enum Store {
+    Memory(Arc<AtomicU32>),
+    Redis(redis::aio::MultiplexedConnection),
+}
+
+impl Store {
+    async fn open(url: Option<&str>) -> Result<Self> {
+        let Some(url) = url else { return Ok(Self::Memory(Arc::default())) };
+        let client =
+            redis::Client::open(url).context("the stock needs the URL of one Redis server")?;
+        Ok(Self::Redis(client.get_multiplexed_async_connection().await?))
+    }
+
+    async fn get(&mut self, sku: &str) -> Result<u32> {
+        match self {
+            Self::Redis(redis) => Ok(redis.get(format!("units:{sku}")).await?),
+            Self::Memory(units) => {
+                let left = units.load(Ordering::SeqCst);
+                tokio::time::sleep(std::time::Duration::from_millis(1)).await;
+                Ok(left)
+            }
+        }
+    }
+
+    async fn set(&mut self, sku: &str, left: u32) -> Result<()> {
+        match self {
+            Self::Redis(redis) => redis.set_ex(format!("units:{sku}"), left, 60).await?,
+            Self::Memory(units) => units.store(left, Ordering::SeqCst),
+        }
+        Ok(())
+    }
+}

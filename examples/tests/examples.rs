@@ -1,0 +1,34 @@
+//! Each example checks its own outcome. These run them, in memory and on Redis.
+
+use std::process::Command;
+
+use lockattr_tests::Server;
+
+fn run(program: &str, expected: &str) {
+    let server = Server::start();
+    for arguments in [vec![], vec!["--url".to_owned(), server.url()]] {
+        let output = Command::new(program).args(&arguments).output().unwrap();
+        let text = String::from_utf8_lossy(&output.stdout);
+        assert!(output.status.success() && text.contains(expected), "{output:?}");
+        assert_eq!(text.contains("in-memory"), arguments.is_empty());
+    }
+    assert!(server.calls("set") > 0);
+}
+
+macro_rules! examples {
+    ($($name:ident: $expected:literal,)+) => {$(
+        #[test]
+        fn $name() {
+            run(env!(concat!("CARGO_BIN_EXE_", stringify!($name))), $expected);
+        }
+    )+};
+}
+
+examples! {
+    flash_sale: "With the lock:    sold 100 of 100",
+    submit_order: "AlreadySubmitting",
+    long_job: "was lost",
+    segmented_stock: "5 segment(s): sold 1000 of 1000",
+    transfer: "is refused",
+    scheduled_job: "4 runs",
+}
