@@ -21,6 +21,10 @@ use crate::util::{after, before};
 const CLEAN_UP: Duration = Duration::from_millis(50);
 
 pub(crate) async fn acquire(request: &Request) -> Result<(Tenure, Lease)> {
+    if request.core.kind == Kind::Memory {
+        // Nothing else in an uncontended call would ever let other tasks run.
+        tokio::task::coop::consume_budget().await;
+    }
     loop {
         let (tenure, segment) = if request.segments.is_empty() {
             (all(request, &request.keys, request.wait).await?, None)

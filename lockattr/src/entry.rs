@@ -56,19 +56,19 @@ impl Entry {
         Self(Some(Held { lease, frame, tenure: Some(tenure), _visit: None }))
     }
 
-    pub(crate) async fn enter(mut request: Request) -> Result<(Self, Lease)> {
+    pub(crate) async fn enter(request: &mut Request) -> Result<(Self, Lease)> {
         let frame = Frame::inside_current();
-        let (visit, shared) = match frame.inherit(&mut request)? {
-            Some((visit, shared)) => (Some(Box::new(visit)), Some(shared)),
+        let (visit, shared) = match frame.inherit(request)? {
+            Some((visit, shared)) => (Some(Box::new(visit)), Some(Box::new(shared))),
             None => (None, None),
         };
         if let Some(visit) = &visit {
-            Box::pin(visit.wait_for_turn(&request)).await?;
+            Box::pin(visit.wait_for_turn(request)).await?;
         }
         let (tenure, lease) = match shared {
-            Some(shared) if request.keys.is_empty() => (None, shared),
+            Some(shared) if request.keys.is_empty() => (None, *shared),
             shared => {
-                let (tenure, mut lease) = acquire(&request).await?;
+                let (tenure, mut lease) = acquire(request).await?;
                 frame.own(&tenure.0);
                 if let Some(shared) = shared {
                     lease.others = shared.others.iter().chain([&shared.hold]).cloned().collect();

@@ -92,6 +92,11 @@ pub(crate) enum Wait {
 }
 
 impl Request {
+    fn refused(&self, error: LockError) -> LockError {
+        self.policy.site.refused(&error, self.began.elapsed());
+        error
+    }
+
     /// Without a wait, each key gets one I/O timeout from now.
     pub(crate) fn deadline(&self, wait: Wait) -> Option<Instant> {
         match wait {
@@ -218,11 +223,13 @@ impl Lock {
     /// `Busy`, `Unavailable`, `Config` or `InvalidInput`; `Deadlock` inside a body that holds one of
     /// the keys.
     pub async fn acquire(self) -> Result<Guard, LockError> {
-        let taking: BoxFuture<_> = Box::pin(self.attempt(|request| async move {
-            reentry::refuse_held(&request)?;
-            let (tenure, lease) = acquire::acquire(&request).await?;
+        let request = self.request()?;
+        let taking: BoxFuture<_> = Box::pin(async move {
+            reentry::refuse_held(&request).map_err(|error| request.refused(error))?;
+            let (tenure, lease) =
+                acquire::acquire(&request).await.map_err(|error| request.refused(error))?;
             Ok(Guard::new(tenure, lease))
-        }));
+        });
         taking.await
     }
 
@@ -242,31 +249,23 @@ impl Lock {
 
     /// Boxed, so that the caller's future stays small and rustc need not prove ours `Send` again.
     pub(crate) fn enter(self) -> BoxFuture<'static, Result<(Entry, Lease)>> {
-        Box::pin(self.attempt(Entry::enter))
+        match self.request() {
+            Ok(mut request) => Box::pin(async move {
+                Entry::enter(&mut request).await.map_err(|error| request.refused(error))
+            }),
+            Err(error) => Box::pin(std::future::ready(Err(error))),
+        }
     }
 
-    async fn attempt<T, F: Future<Output = Result<T>>>(
-        self,
-        take: impl FnOnce(Request) -> F,
-    ) -> Result<T> {
-        let (site, began) = (self.policy.site, Instant::now());
-        let result = match self.request(began) {
-            Ok(request) => {
-                drop(self);
-                if request.core.kind == Kind::Memory {
-                    // Nothing else in an uncontended call would ever let other tasks run.
-                    tokio::task::coop::consume_budget().await;
-                }
-                take(request).await
-            }
-            Err(error) => {
-                Err(self.keys.iter().take(1).fold(error, |error, key| error.for_key(key)))
-            }
-        };
-        result.inspect_err(|error| site.refused(error, began.elapsed()))
+    fn request(self) -> Result<Request> {
+        self.validate(Instant::now()).map_err(|error| {
+            let error = self.keys.iter().take(1).fold(error, |error, key| error.for_key(key));
+            self.policy.site.refused(&error, Duration::ZERO);
+            error
+        })
     }
 
-    fn request(&self, began: Instant) -> Result<Request> {
+    fn validate(&self, began: Instant) -> Result<Request> {
         let core = self.client.as_ref().map_err(LockError::clone)?.core.clone();
         let policy = Policy {
             ttl: self.ttl.unwrap_or(core.default_ttl),

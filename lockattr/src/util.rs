@@ -3,6 +3,7 @@
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
+use futures_util::FutureExt;
 use tokio::time::Instant;
 
 /// No user code runs under our mutexes, so a poisoned one still holds whole data.
@@ -11,10 +12,14 @@ pub(crate) fn locked<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 }
 
 /// The future's output, or `None` once the deadline passes.
-pub(crate) async fn before<F: Future>(deadline: Option<Instant>, future: F) -> Option<F::Output> {
+pub(crate) fn before<F: Future>(
+    deadline: Option<Instant>,
+    future: F,
+) -> impl Future<Output = Option<F::Output>> {
+    // Not an `async fn`, which would hold room for `future` twice.
     match deadline {
-        Some(deadline) => tokio::time::timeout_at(deadline, future).await.ok(),
-        None => Some(future.await),
+        Some(deadline) => tokio::time::timeout_at(deadline, future).map(Result::ok).left_future(),
+        None => future.map(Some).right_future(),
     }
 }
 

@@ -36,11 +36,12 @@ impl Process {
     /// The next line of its output.
     #[track_caller]
     pub fn line(&self) -> String {
-        self.lines
-            .lock()
-            .unwrap()
-            .recv_timeout(PATIENCE * 3)
-            .expect("the process should print a line")
+        self.line_within(PATIENCE * 3)
+    }
+
+    #[track_caller]
+    pub fn line_within(&self, limit: std::time::Duration) -> String {
+        self.lines.lock().unwrap().recv_timeout(limit).expect("the process should print a line")
     }
 
     /// The rest of its output, once it has ended.

@@ -2,6 +2,12 @@
 --
 -- KEYS: the lock. ARGV: verb, wake-up channel prefix, 'sharded' or '', then the verb's own.
 local call, verb = redis.call, ARGV[1]
+
+-- By far the most common request: one release, with nobody waiting.
+if verb == 'release_all' and not KEYS[2] and redis.pcall('get', KEYS[1]) == ARGV[4] then
+  return { call('del', KEYS[1]) }
+end
+
 local TOKEN, RECORD = 'lockattr1:', 'lockattr1 '
 
 -- The two bulk verbs take many keys, and settle those that hold a bare token here, before the
@@ -44,6 +50,24 @@ local function owner(token)
   return id, tonumber(serial)
 end
 
+-- Clients ------------------------------------------------------------------------------------
+-- Most requests concern one client, so the others stay in `unread`, as text.
+
+local function find_client(lock, id)
+  local from = lock.unread:find(' @' .. id .. ' ', 1, true)
+  if from then
+    local _, to, deadline, stamp, waiters, newest = lock.unread:find('^ @%x+ (%d+) (%d+) (%d+) (%d+)', from)
+    lock.clients[id] = { tonumber(deadline), stamp, tonumber(waiters), tonumber(newest) }
+    lock.unread = lock.unread:sub(1, from - 1) .. lock.unread:sub(to + 1)
+  end
+  return lock.clients[id]
+end
+
+local function all_clients(lock)
+  for id in lock.unread:gmatch('@(%x+)') do find_client(lock, id) end
+  return lock.clients
+end
+
 -- The queue ---------------------------------------------------------------------------------
 -- Lines of 'token ttl limit' follow the header, which is `room` bytes wide. Those from offset
 -- `head` to `tail` are live. Joining and advancing touch only the ends; `queue` is set once a
@@ -64,15 +88,18 @@ end
 local function first_waiter(lock)
   local text, from = lock.queue, lock.head + 1
   if not text then
-    text, from = call('getrange', lock.key, lock.room + lock.head, lock.room + lock.head + 447), 1
+    local at = lock.room + lock.head
+    text, from = call('getrange', lock.key, at, at + 159), 1
+    if not text:find('\n', 1, true) then text = call('getrange', lock.key, at, at + 447) end
   end
-  local _, last, token, ttl, limit = text:find('^([^ ]+) (%d+) (%d+)\n', from)
+  local space = text:find(' ', from, true)
+  local token, _, last, ttl, limit = text:sub(from, space - 1), text:find('^ (%d+) (%d+)\n', space)
   return token, tonumber(ttl), tonumber(limit), last - from + 1
 end
 
 local function find_waiter(lock, token)
   local id, serial = owner(token)
-  local client = lock.clients[id]
+  local client = find_client(lock, id)
   -- Serials rise, so a new one needs no search.
   if client and serial <= client[NEWEST] then
     return whole_queue(lock):find(token .. ' ', lock.head + 1, true)
@@ -80,7 +107,7 @@ local function find_waiter(lock, token)
 end
 
 local function count_out(lock, id)
-  local client = lock.clients[id]
+  local client = find_client(lock, id)
   client[WAITERS] = client[WAITERS] - 1
   if client[WAITERS] == 0 then lock.clients[id] = nil end
   return client
@@ -90,7 +117,7 @@ end
 
 -- Nil for a key that holds anything but our lock.
 local function load(key)
-  local start = redis.pcall('getrange', key, '0', '1023')
+  local start = redis.pcall('getrange', key, '0', '639')
   if type(start) == 'table' then
     if start.err:find('WRONGTYPE') then return nil end
     error(start.err)
@@ -98,18 +125,24 @@ local function load(key)
   local marker = start:sub(1, 10)
   if marker == RECORD then
     local room = start:find('\n', 1, true)
-    if not room then
-      start = call('getrange', key, '0', '-1')
-      room = start:find('\n', 1, true)
+    while not room do
+      local longer = call('getrange', key, '0', 4 * #start)
+      if #longer == #start then return nil end
+      start, room = longer, longer:find('\n', 1, true)
     end
-    local header = cjson.decode(start:sub(11, room))
+    local head, tail, soonest, from = start:match('^lockattr1 (%d+) (%d+) (%d+)()')
+    if not head then return nil end
+    local split, holders = start:find(' | ', from, true), {}
+    for token, expiry, limit in start:sub(from, split):gmatch(' ([^ ]+) (%d+) (%d+)') do
+      holders[token] = { tonumber(expiry), tonumber(limit) }
+    end
     return {
-      key = key, exists = true, room = room,
-      head = header[1], tail = header[2], holders = header[3], clients = header[4],
+      key = key, exists = true, room = room, head = tonumber(head), tail = tonumber(tail), holders = holders,
+      soonest = tonumber(soonest), clients = {}, unread = start:sub(split + 2, start:find(' .', split, true) - 1),
     }
   end
   local left = call('pttl', key)
-  local lock = { key = key, exists = left ~= -2, head = 0, tail = 0, holders = {}, clients = {}, queue = '' }
+  local lock = { key = key, exists = left ~= -2, head = 0, tail = 0, holders = {}, clients = {}, unread = '', queue = '' }
   if marker == TOKEN and left >= 0 then
     -- The clock has moved on since `now`, and `left` is rounded down.
     lock.holders[start] = { now + left + 1, 1 }
@@ -121,31 +154,42 @@ end
 
 local function store(lock)
   if not lock.changed then return end
-  local key, last = lock.key, now
-  for _, holder in pairs(lock.holders) do last = math.max(last, holder[EXPIRY]) end
-  for _, client in pairs(lock.clients) do last = math.max(last, client[DEADLINE]) end
+  local key, last, soonest = lock.key, now, now + GRACE
+  local holders, clients = {}, {}
+  if lock.unread ~= '' then last, soonest = now + GRACE, lock.soonest end
+  for token, holder in pairs(lock.holders) do
+    last = math.max(last, holder[EXPIRY])
+    holders[#holders + 1] = string.format(' %s %d %d', token, holder[EXPIRY], holder[LIMIT])
+  end
+  for id, client in pairs(lock.clients) do
+    last, soonest = math.max(last, client[DEADLINE]), math.min(soonest, client[DEADLINE])
+    clients[#clients + 1] = string.format(' @%s %d %s %d %d', id, unpack(client))
+  end
   if last == now then return call('del', key) end
 
   local left = string.format('%d', last - now)
   -- First, because a server over maxmemory lets a script finish once it has written.
   if lock.exists then call('pexpire', key, left) end
   local token, holder = next(lock.holders)
-  if not next(lock.clients) and holder[LIMIT] == 1 then
+  if lock.unread == '' and not clients[1] and holder[LIMIT] == 1 then
     return call('set', key, token, 'px', left)
   end
 
+  local function header(head, tail)
+    return string.format('%s%d %d %d', RECORD, head, tail, soonest)
+      .. table.concat(holders) .. ' |' .. lock.unread .. table.concat(clients) .. ' .'
+  end
   local added = lock.added or ''
   if not lock.queue and lock.head < math.max(lock.tail - lock.head, 8192) then
-    local header = RECORD .. cjson.encode({ lock.head, lock.tail + #added, lock.holders, lock.clients })
-    if #header < lock.room then
-      call('setrange', key, '0', header .. string.rep(' ', lock.room - 1 - #header))
+    local in_place = header(lock.head, lock.tail + #added)
+    if #in_place < lock.room then
+      call('setrange', key, '0', in_place)
       if lock.added then call('append', key, added) end
       return
     end
   end
   local queue = whole_queue(lock):sub(lock.head + 1) .. added
-  local header = RECORD .. cjson.encode({ 0, #queue, lock.holders, lock.clients })
-  call('set', key, header .. string.rep(' ', 32) .. '\n' .. queue, 'px', left)
+  call('set', key, header(0, #queue) .. string.rep(' ', 48) .. '\n' .. queue, 'px', left)
 end
 
 -- The state machine -------------------------------------------------------------------------
@@ -154,8 +198,9 @@ local function expire(lock)
   for token, holder in pairs(lock.holders) do
     if holder[EXPIRY] <= now then lock.holders[token], lock.changed = nil, true end
   end
+  if not lock.soonest or lock.soonest > now then return end
   local died
-  for id, client in pairs(lock.clients) do
+  for id, client in pairs(all_clients(lock)) do
     if client[DEADLINE] <= now then lock.clients[id], died = nil, true end
   end
   if died then
@@ -195,7 +240,7 @@ local function advance(lock)
     -- The lease is told as a span from the client's last request, on the client's own clock.
     lock.grants = lock.grants or {}
     lock.grants[#lock.grants + 1] = {
-      token, ARGV[2] .. id, string.format('%d %d %d ', serial, client[STAMP], expiry - client[DEADLINE] + GRACE),
+      token, ARGV[2] .. id, string.format('%d %s %d ', serial, client[STAMP], expiry - client[DEADLINE] + GRACE),
     }
   end
 end
@@ -211,8 +256,8 @@ local function commit(lock, asker)
 end
 
 local function check_in(lock, id, stamp)
-  local client = lock.clients[id]
-  if client then client[DEADLINE], client[STAMP], lock.changed = now + GRACE, tonumber(stamp), true end
+  local client = find_client(lock, id)
+  if client then client[DEADLINE], client[STAMP], lock.changed = now + GRACE, stamp, true end
   return client
 end
 
@@ -296,7 +341,7 @@ if verb == 'acquire' then
     return { 1 }
   end
   if stamp and not find_waiter(lock, token) then
-    local client = lock.clients[id] or { now + GRACE, tonumber(stamp), 0, 0 }
+    local client = lock.clients[id] or { now + GRACE, stamp, 0, 0 }
     client[WAITERS], client[NEWEST] = client[WAITERS] + 1, math.max(client[NEWEST], serial)
     lock.clients[id], lock.added, lock.changed = client, token .. ' ' .. ttl .. ' ' .. ARGV[6] .. '\n', true
   end
@@ -324,7 +369,7 @@ if verb == 'inspect' then
   if not lock then return { 0, { stranger(key) } } end
   expire(lock)
   local waiters, holders = 0, {}
-  for _, client in pairs(lock.clients) do waiters = waiters + client[WAITERS] end
+  for _, client in pairs(all_clients(lock)) do waiters = waiters + client[WAITERS] end
   for token, holder in pairs(lock.holders) do
     holders[#holders + 1] = { token, holder[EXPIRY] - now, holder[LIMIT] }
   end

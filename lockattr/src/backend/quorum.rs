@@ -113,7 +113,7 @@ impl Quorum {
     async fn attempt(&self, ticket: &Ticket, terms: Terms, wait: bool) -> Result<Answer> {
         let ask = |server| {
             let request = Native::attempt(server, ticket, terms).even_if_abandoned();
-            server.net.send(request).map(|reply| reply::answer(reply?)).boxed().shared()
+            server.net.send_detached(request).map(|reply| reply::answer(reply?)).boxed().shared()
         };
         let ballots = self.each(ask);
         let mut votes = self
@@ -125,7 +125,7 @@ impl Quorum {
         let undo = |(server, ballot): (&Arc<Native>, _)| {
             // Follows the attempt on the same connection. Nobody is woken: nothing was freed.
             let request = server.releasing(ticket, Duration::ZERO);
-            let first = server.net.send(if wait {
+            let first = server.net.send_detached(if wait {
                 request.listening(self.channel(&ticket.key))
             } else {
                 request

@@ -5,22 +5,24 @@
 
 use std::collections::{HashSet, VecDeque};
 use std::pin::pin;
-use std::sync::atomic::Ordering;
+
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use futures_util::stream::{FuturesOrdered, StreamExt};
-use redis::aio::MultiplexedConnection;
-use redis::{AsyncConnectionConfig, InfoDict, PushInfo, PushKind, Value};
+use redis::aio::{AsyncPushSender, MultiplexedConnection};
+use redis::{PushInfo, PushKind, Value};
 use tokio::runtime::Handle;
 use tokio::sync::{Notify, mpsc};
 use tokio::time::{Instant, sleep, timeout};
 
 use super::batch::{Batch, Job, Session};
-use super::failure::{self, Detour};
+use super::dial;
+use super::failure::Detour;
 use super::node::Server;
 use super::plan::Acks;
-use crate::error::{LockError, Result};
+use super::relay::relayed;
+use crate::error::LockError;
 use crate::util::locked;
 
 /// Bounds the time for which one script blocks Redis.
@@ -50,7 +52,7 @@ impl Link {
             channels: Mutex::default(),
             closed: Notify::new(),
         });
-        runtime.spawn(Box::pin(run(server, status.clone(), queue, waits)));
+        runtime.spawn(Box::pin(relayed(run(server, status.clone(), queue, waits))));
         Self { jobs, status }
     }
 
@@ -80,16 +82,29 @@ async fn run(
     waits: bool,
 ) {
     let limit = server.context.connect_timeout;
-    let connection = timeout(limit, connect(&server, &status)).await.unwrap_or_else(|_| {
-        Err(LockError::unavailable(format!(
-            "cannot connect to {}: no answer within {limit:?}",
-            server.name
-        )))
-    });
+    let connection = timeout(limit, dial::connect(&server, pushes(&server, &status)))
+        .await
+        .unwrap_or_else(|_| {
+            Err(LockError::unavailable(format!(
+                "cannot connect to {}: no answer within {limit:?}",
+                server.name
+            )))
+        });
     let was_connected = connection.is_ok();
     let mut unsent = Vec::new();
     let error = match connection {
-        Ok(connection) => feed(&server, &status, connection, &mut queue, &mut unsent, waits).await,
+        Ok((connection, driver)) => {
+            let driving = async {
+                driver.await;
+                // `feed` hears of the end, and has jobs to answer.
+                std::future::pending().await
+            };
+            tokio::select! {
+                biased;
+                error = feed(&server, &status, connection, &mut queue, &mut unsent, waits) => error,
+                never = driving => never,
+            }
+        }
         Err(error) => error,
     };
     queue.close();
@@ -103,9 +118,9 @@ async fn run(
     }
 }
 
-async fn connect(server: &Server, status: &Arc<Status>) -> Result<MultiplexedConnection> {
+fn pushes(server: &Server, status: &Arc<Status>) -> impl AsyncPushSender {
     let (context, status) = (server.context.clone(), status.clone());
-    let on_push = move |push: PushInfo| {
+    move |push: PushInfo| {
         let text = |at| match push.data.get(at) {
             Some(Value::BulkString(bytes)) => std::str::from_utf8(bytes).unwrap_or_default(),
             _ => "",
@@ -118,35 +133,6 @@ async fn connect(server: &Server, status: &Arc<Status>) -> Result<MultiplexedCon
             _ => {}
         }
         Ok::<(), ()>(())
-    };
-    let config = AsyncConnectionConfig::new()
-        .set_connection_timeout(None)
-        .set_response_timeout(None)
-        .set_push_sender(on_push);
-    let client = server.context.client(&server.address)?;
-    let connecting = client.get_multiplexed_async_connection_with_config(&config);
-    let mut connection =
-        connecting.await.map_err(|error| failure::from_connecting(&server.name, &error))?;
-    if !server.eviction_checked.swap(true, Ordering::Relaxed) {
-        warn_of_eviction(server, &mut connection).await;
-    }
-    Ok(connection)
-}
-
-/// A user who may not run `INFO` goes unwarned.
-async fn warn_of_eviction(server: &Server, connection: &mut MultiplexedConnection) {
-    let warned = &server.context.eviction_warned;
-    if !warned.load(Ordering::Relaxed)
-        && let Ok(info) = redis::cmd("INFO").arg("memory").query_async::<InfoDict>(connection).await
-        && let Some(policy) =
-            info.get::<String>("maxmemory_policy").filter(|policy| policy != "noeviction")
-        && !warned.swap(true, Ordering::Relaxed)
-    {
-        tracing::warn!(
-            server = server.name,
-            policy,
-            "Redis may evict locks when it is full; set maxmemory-policy to noeviction"
-        );
     }
 }
 
@@ -164,6 +150,9 @@ async fn feed(
         || LockError::unavailable(format!("{} did not answer within {io_timeout:?}", server.name));
     // Each `WAIT` can take half the timeout, so two in flight could pass for a dead connection.
     let window = if waits { 1 } else { MAX_IN_FLIGHT };
+    if timeout(io_timeout, dial::warn_of_eviction(server, connection.clone())).await.is_err() {
+        return silence();
+    }
     let mut session = Session::new(server.clone(), status.clone());
     let mut replicas = Replicas::default();
     let mut batches: VecDeque<Batch> = VecDeque::new();

@@ -6,10 +6,12 @@
 mod batch;
 #[cfg(feature = "cluster")]
 mod cluster;
+mod dial;
 mod failure;
 mod link;
 mod node;
 mod plan;
+mod relay;
 mod request;
 #[cfg(feature = "sentinel")]
 mod sentinel;
@@ -19,6 +21,7 @@ mod slot;
 mod tls;
 mod url;
 
+use std::borrow::Borrow;
 use std::sync::Arc;
 
 use futures_util::future::{BoxFuture, try_join_all};
@@ -78,13 +81,25 @@ pub(crate) struct Net {
 impl Net {
     /// The request is on its way before the future is polled, if its route is known. So requests
     /// from one task to one server leave in order.
-    pub(crate) fn send(&self, request: Request) -> impl Future<Output = Result<Reply>> + use<> {
-        let net = self.clone();
-        let mut state = match self.topology.route(&request.key) {
+    pub(crate) fn send(&self, request: Request) -> impl Future<Output = Result<Reply>> {
+        Self::deliver(self, request)
+    }
+
+    /// As `send`, for a reply that is awaited elsewhere.
+    pub(crate) fn send_detached(
+        &self,
+        request: Request,
+    ) -> impl Future<Output = Result<Reply>> + use<> {
+        Self::deliver(self.clone(), request)
+    }
+
+    fn deliver<N: Borrow<Self>>(net: N, request: Request) -> impl Future<Output = Result<Reply>> {
+        let mut state = match net.borrow().topology.route(&request.key) {
             Some(node) => Ok((node.submit(request), node)),
             None => Err(Box::new(request)),
         };
         async move {
+            let net = net.borrow();
             let mut detours = 0;
             loop {
                 let (sent, node) = match state {

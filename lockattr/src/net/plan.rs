@@ -4,8 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::time::Duration;
 
-use redis::io::tcp::{TcpSettings, socket2::TcpKeepalive};
-use redis::{ConnectionAddr, IntoConnectionInfo, ProtocolVersion, RedisConnectionInfo};
+use redis::{ProtocolVersion, RedisConnectionInfo};
 
 use super::node::Node;
 use super::url::{self, Address, Shape, Url};
@@ -70,9 +69,9 @@ pub(super) struct Context {
     pub(super) is_cluster: bool,
     pub(super) listener: Listener,
     pub(super) eviction_warned: AtomicBool,
-    login: RedisConnectionInfo,
+    pub(super) login: RedisConnectionInfo,
     #[cfg(feature = "tls")]
-    tls: Option<super::tls::Certificates>,
+    pub(super) tls: Option<super::tls::Certificates>,
 }
 
 impl Plan {
@@ -162,33 +161,5 @@ impl Plan {
             #[cfg(feature = "tls")]
             tls: self.url.tls.then(|| self.settings.tls.clone()),
         }
-    }
-}
-
-impl Context {
-    pub(super) fn client(&self, address: &Address) -> Result<redis::Client> {
-        let target = match address.clone() {
-            #[cfg(feature = "tls")]
-            Address::Tcp(host, port) if self.tls.is_some() => {
-                ConnectionAddr::TcpTls { host, port, insecure: false, tls_params: None }
-            }
-            Address::Tcp(host, port) => ConnectionAddr::Tcp(host, port),
-            Address::Unix(path) => ConnectionAddr::Unix(path.into()),
-        };
-        // Keepalive stops a firewall from silently dropping an idle connection.
-        let tcp = TcpSettings::default()
-            .set_nodelay(true)
-            .set_keepalive(TcpKeepalive::new().with_time(Duration::from_secs(30)));
-        let unusable = |error| LockError::config(format!("{address} cannot be used: {error}"));
-        let info = target
-            .into_connection_info()
-            .map_err(unusable)?
-            .set_tcp_settings(tcp)
-            .set_redis_settings(self.login.clone());
-        #[cfg(feature = "tls")]
-        if let Some(certificates) = &self.tls {
-            return certificates.client(info);
-        }
-        redis::Client::open(info).map_err(unusable)
     }
 }

@@ -14,7 +14,7 @@ async fn an_uncontended_lock_is_its_token_and_a_contended_one_still_a_string() {
     assert!((30_000..=60_000).contains(&server.query::<i64>(&["PTTL", "app:k"])));
     let waiter = tokio::spawn(client.lock("k").wait_forever().acquire());
     has_waiters(&client, "k", 1).await;
-    assert!(server.get("app:k").unwrap().starts_with("lockattr1 ["));
+    assert!(server.get("app:k").unwrap().starts_with("lockattr1 0 "));
     assert_eq!(server.keys(), ["app:k"]);
     assert!(
         server
@@ -32,7 +32,7 @@ async fn an_uncontended_lock_is_its_token_and_a_contended_one_still_a_string() {
 async fn a_record_of_format_1_is_served() {
     let server = Server::start();
     let client = server.client();
-    let record = "lockattr1 [25,55,{\"lockattr1:aa:1:7:h:f\":[9999999999999,1]},{\"bb\":[9999999999999,5,1,2]}]    \n\
+    let record = "lockattr1 25 55 9999999999999 lockattr1:aa:1:7:h:f 9999999999999 1 | @bb 9999999999999 5 1 2 . 7 .  \n\
                   lockattr1:bb:1:8:h: 99 1\nlockattr1:bb:2:8:h: 9999999 3\n";
     server.run(&["SET", "k", record, "PX", "600000"]);
     let info = client.inspect("k").await.unwrap().unwrap();
