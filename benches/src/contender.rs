@@ -1,0 +1,173 @@
+//! The Rust locks, each through its public API, and the loop that drives them.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+use lockattr::{Client, distributed_lock};
+use redis::AsyncCommands;
+use redis::aio::MultiplexedConnection;
+use tokio::task::JoinSet;
+
+const TTL: Duration = Duration::from_secs(30);
+const EAGER_RETRY: Duration = Duration::from_millis(2);
+
+#[derive(Clone, Copy)]
+pub struct Work {
+    pub title: &'static str,
+    pub clients: usize,
+    pub tasks: usize,
+    /// All tasks share one key, and the body reads and writes a counter. Otherwise it is empty.
+    pub hot: bool,
+}
+
+pub struct Sample {
+    pub turns: u64,
+    pub elapsed: Duration,
+    pub worst_wait: Duration,
+    /// The fewest and the most turns of one task.
+    pub turns_each: (u64, u64),
+}
+
+pub enum Locker {
+    Lockattr(Client),
+    LockattrBackground(Client),
+    Bare(MultiplexedConnection, redis::Script),
+    Rslock(rslock::LockManager),
+    AsyncRedisLock(async_redis_lock::Locker),
+}
+
+#[distributed_lock(key = "<key>", client = client, wait = "forever")]
+async fn awaited(
+    client: &Client,
+    key: &str,
+    body: impl Future<Output = Result<Instant>>,
+) -> Result<Instant> {
+    body.await
+}
+
+#[distributed_lock(key = "<key>", client = client, wait = "forever", release = "background")]
+async fn background(
+    client: &Client,
+    key: &str,
+    body: impl Future<Output = Result<Instant>>,
+) -> Result<Instant> {
+    body.await
+}
+
+pub async fn connect(url: &str) -> Result<MultiplexedConnection> {
+    let config = redis::AsyncConnectionConfig::new().set_response_timeout(None);
+    Ok(redis::Client::open(url)?.get_multiplexed_async_connection_with_config(&config).await?)
+}
+
+impl Locker {
+    pub const NAMES: [&str; 6] = [
+        "lockattr",
+        "lockattr, background release",
+        "bare SET NX, 2 ms retry",
+        "rslock",
+        "rslock, 2 ms retry",
+        "async-redis-lock",
+    ];
+
+    /// By its index in `NAMES`.
+    pub async fn open(index: usize, url: &str) -> Result<Self> {
+        let release = "if redis.call('get', KEYS[1]) == ARGV[1] then return redis.call('del', KEYS[1]) end return 0";
+        let mut rslock = rslock::LockManager::new(vec![url]);
+        Ok(match index {
+            0 => Self::Lockattr(Client::open(url)?),
+            1 => Self::LockattrBackground(Client::open(url)?),
+            2 => Self::Bare(connect(url).await?, redis::Script::new(release)),
+            3 => Self::Rslock(rslock),
+            4 => {
+                rslock.set_retry(u32::MAX, EAGER_RETRY);
+                Self::Rslock(rslock)
+            }
+            _ => Self::AsyncRedisLock(async_redis_lock::Locker::from_redis_url(url).await?),
+        })
+    }
+
+    async fn locked(
+        &self,
+        key: &str,
+        task: usize,
+        body: impl Future<Output = Result<Instant>>,
+    ) -> Result<Instant> {
+        match self {
+            Self::Lockattr(client) => awaited(client, key, body).await,
+            Self::LockattrBackground(client) => background(client, key, body).await,
+            Self::Bare(connection, release) => {
+                let (mut connection, mut set) = (connection.clone(), redis::cmd("SET"));
+                set.arg(key).arg(task).arg("NX").arg("PX").arg(TTL.as_millis());
+                while !set.query_async::<bool>(&mut connection).await? {
+                    tokio::time::sleep(EAGER_RETRY).await;
+                }
+                let entered = body.await;
+                release.key(key).arg(task).invoke_async::<()>(&mut connection).await?;
+                entered
+            }
+            Self::Rslock(manager) => {
+                let lock = manager.acquire_no_guard(key.as_bytes(), TTL).await?;
+                let entered = body.await;
+                manager.unlock(&lock).await;
+                entered
+            }
+            Self::AsyncRedisLock(locker) => {
+                let options = async_redis_lock::Options::new().ttl(TTL).timeout(None);
+                let lock = locker.acquire_with_options(&options, key).await?;
+                let entered = body.await;
+                lock.release().await?;
+                entered
+            }
+        }
+    }
+}
+
+/// Each task takes its lock again and again until `length` has passed.
+pub async fn drive(
+    lockers: &Arc<Vec<Locker>>,
+    store: &MultiplexedConnection,
+    work: Work,
+    length: Duration,
+) -> Result<Sample> {
+    let start = Instant::now();
+    let task = |task: usize| {
+        let (lockers, mut store) = (lockers.clone(), store.clone());
+        let key = if work.hot { "hot".into() } else { format!("own:{task}") };
+        async move {
+            let (mut turns, mut worst) = (0, Duration::ZERO);
+            while let asked = Instant::now()
+                && asked < start + length
+            {
+                let body = async {
+                    let entered = Instant::now();
+                    if work.hot {
+                        let count: u64 = store.get("counter").await?;
+                        store.set::<_, _, ()>("counter", count + 1).await?;
+                    }
+                    Ok(entered)
+                };
+                worst =
+                    worst.max(lockers[task % work.clients].locked(&key, task, body).await? - asked);
+                turns += 1;
+            }
+            anyhow::Ok((turns, worst))
+        }
+    };
+    let results = (0..work.tasks).map(task).collect::<JoinSet<_>>().join_all().await;
+    let (turns, waits): (Vec<u64>, Vec<Duration>) = results.into_iter().collect::<Result<_>>()?;
+    for locker in lockers.iter() {
+        if let Locker::LockattrBackground(client) = locker {
+            client.shutdown().await;
+        }
+    }
+    Ok(Sample {
+        turns: turns.iter().sum(),
+        elapsed: start.elapsed(),
+        worst_wait: waits.into_iter().max().unwrap_or_default(),
+        turns_each: (
+            turns.iter().copied().min().unwrap_or(0),
+            turns.iter().copied().max().unwrap_or(0),
+        ),
+    })
+}

@@ -1,0 +1,72 @@
+//! lockattr beside other Redis locks. Each part prints a Markdown table.
+
+mod build_cost;
+mod chart;
+mod contender;
+mod external;
+mod memory;
+mod speed;
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use clap::{Parser, ValueEnum};
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+enum Part {
+    Lone,
+    Spread,
+    Hot,
+    Crowd,
+    Topologies,
+    Memory,
+    Build,
+}
+
+#[derive(Parser)]
+struct Args {
+    /// By default, all.
+    parts: Vec<Part>,
+    #[arg(long, default_value_t = 5, value_parser = clap::value_parser!(u32).range(1..))]
+    rounds: u32,
+    /// The length of one contender's turn in a round.
+    #[arg(long, default_value_t = 2000)]
+    millis: u64,
+    /// Run only the locks with these names. Ratios are to the first in the table.
+    #[arg(long, num_args = 1..)]
+    only: Vec<String>,
+    /// Write the throughputs to this SVG file.
+    #[arg(long)]
+    chart: Option<PathBuf>,
+    /// One memory measurement, which needs a fresh process.
+    #[arg(long, hide = true, num_args = 3)]
+    probe: Vec<String>,
+}
+
+#[tokio::main]
+async fn main() -> anyhow::Result<()> {
+    let args = Args::parse();
+    if let [what, count, url] = &args.probe[..] {
+        return memory::probe(what, count.parse()?, url).await;
+    }
+    let wanted = |part| args.parts.is_empty() || args.parts.contains(&part);
+    let plan = speed::Plan { rounds: args.rounds, turn: Duration::from_millis(args.millis) };
+    let parts = [Part::Lone, Part::Spread, Part::Hot, Part::Crowd].into_iter().zip(speed::WORKS);
+    let works: Vec<_> = parts.filter(|(part, _)| wanted(*part)).map(|(_, work)| work).collect();
+    if !works.is_empty() {
+        let panels = speed::against_peers(&works, plan, &args.only).await?;
+        if let Some(path) = &args.chart {
+            std::fs::write(path, chart::svg(&panels))?;
+        }
+    }
+    if wanted(Part::Topologies) {
+        speed::across_topologies(plan).await?;
+    }
+    if wanted(Part::Memory) {
+        memory::report()?;
+    }
+    if wanted(Part::Build) {
+        build_cost::report()?;
+    }
+    Ok(())
+}

@@ -1,0 +1,235 @@
+//! Throughput and fairness, in interleaved rounds.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Result, ensure};
+use lockattr_tests::{Deployment, Server, Topology};
+
+use crate::chart::Panel;
+use crate::contender::{Locker, Sample, Work, connect, drive};
+use crate::external::External;
+
+pub const WORKS: [Work; 4] = [
+    Work { title: "1 task, empty body", clients: 1, tasks: 1, hot: false },
+    Work { title: "512 tasks, each on its own key", clients: 1, tasks: 512, hot: false },
+    Work { title: "64 tasks in 4 clients on one key", clients: 4, tasks: 64, hot: true },
+    Work { title: "640 tasks in 4 clients on one key", clients: 4, tasks: 640, hot: true },
+];
+
+#[derive(Clone, Copy)]
+pub struct Plan {
+    pub rounds: u32,
+    pub turn: Duration,
+}
+
+enum Runner {
+    Rust(Arc<Vec<Locker>>),
+    External(External),
+}
+
+struct Contender {
+    name: String,
+    runner: Runner,
+    hot_only: bool,
+}
+
+/// One contender's medians.
+struct Row {
+    name: String,
+    rates: Vec<f64>,
+    worst_wait: f64,
+    turns_each: (f64, f64),
+    redis_micros: f64,
+}
+
+fn sorted(values: impl Iterator<Item = f64>) -> Vec<f64> {
+    let mut values: Vec<f64> = values.collect();
+    values.sort_by(f64::total_cmp);
+    values
+}
+
+fn median(sorted: &[f64]) -> f64 {
+    sorted[sorted.len() / 2]
+}
+
+fn cpu_seconds(server: &Server) -> f64 {
+    ["used_cpu_sys", "used_cpu_user"].iter().filter_map(|field| server.info::<f64>(field)).sum()
+}
+
+/// `server` holds the counter.
+async fn measure(
+    contenders: &mut [Contender],
+    server: &Server,
+    work: Work,
+    plan: Plan,
+) -> Result<Vec<Row>> {
+    let store = connect(&server.url()).await?;
+    let mut entrants: Vec<_> = contenders
+        .iter_mut()
+        .filter(|c| work.hot || !c.hot_only)
+        .map(|c| (c, Vec::new()))
+        .collect();
+    let count = entrants.len();
+    // Round 0 warms up, and the JVM needs longer. Each round starts with another contender.
+    for round in 0..=plan.rounds as usize {
+        for index in (0..count).map(|index| (index + round) % count) {
+            let (contender, samples) = &mut entrants[index];
+            let length = if round > 0 {
+                plan.turn
+            } else if contender.name.starts_with("Redisson") {
+                plan.turn * 5
+            } else {
+                plan.turn / 4
+            };
+            server.run(&["SET", "counter", "0"]);
+            let cpu = cpu_seconds(server);
+            let sample = match &mut contender.runner {
+                Runner::Rust(lockers) => drive(lockers, &store, work, length).await?,
+                Runner::External(peer) => tokio::task::block_in_place(|| peer.drive(work, length))?,
+            };
+            let counted: u64 = server.query(&["GET", "counter"]);
+            ensure!(
+                !work.hot || counted == sample.turns,
+                "{} let holders overlap: {counted} of {}",
+                contender.name,
+                sample.turns
+            );
+            samples.extend((round > 0).then_some((sample, cpu_seconds(server) - cpu)));
+        }
+    }
+    let row = |(contender, samples): (&mut Contender, Vec<(Sample, f64)>)| {
+        let middle = |value: fn(&Sample) -> f64| {
+            median(&sorted(samples.iter().map(|(sample, _)| value(sample))))
+        };
+        Row {
+            name: contender.name.clone(),
+            rates: sorted(
+                samples
+                    .iter()
+                    .map(|(sample, _)| sample.turns as f64 / sample.elapsed.as_secs_f64()),
+            ),
+            worst_wait: middle(|sample| sample.worst_wait.as_secs_f64() * 1e3),
+            turns_each: (
+                middle(|sample| sample.turns_each.0 as f64),
+                middle(|sample| sample.turns_each.1 as f64),
+            ),
+            redis_micros: median(&sorted(
+                samples.iter().map(|(sample, cpu)| cpu * 1e6 / sample.turns as f64),
+            )),
+        }
+    };
+    Ok(entrants.into_iter().map(row).collect())
+}
+
+pub async fn against_peers(works: &[Work], plan: Plan, only: &[String]) -> Result<Vec<Panel>> {
+    let server = Server::start();
+    let url = server.url();
+    println!(
+        "Redis {}, {} cores",
+        server.info::<String>("redis_version").unwrap_or_default(),
+        std::thread::available_parallelism()?
+    );
+    let wanted = |name: &str| only.is_empty() || only.iter().any(|other| other == name);
+    let mut contenders = Vec::new();
+    for (index, name) in Locker::NAMES.into_iter().enumerate().filter(|(_, name)| wanted(name)) {
+        let mut lockers = Vec::new();
+        for _ in 0..4 {
+            lockers.push(Locker::open(index, &url).await?);
+        }
+        contenders.push(Contender {
+            name: name.into(),
+            runner: Runner::Rust(lockers.into()),
+            hot_only: name == "rslock, 2 ms retry",
+        });
+    }
+    for (name, peer, arguments, tools) in [
+        ("Redisson RLock", "redisson", &["Bench.java", &url, "plain"][..], &["java", "mvn"][..]),
+        ("Redisson fair lock", "redisson", &["Bench.java", &url, "fair"], &["java", "mvn"]),
+        ("redsync", "redsync", &[&url], &["go"]),
+    ] {
+        if !wanted(name) {
+            continue;
+        }
+        match External::start(peer, arguments, tools) {
+            Some(peer) => contenders.push(Contender {
+                name: name.into(),
+                runner: Runner::External(peer),
+                hot_only: name.contains("fair"),
+            }),
+            None => println!("{name}: not run; it needs {}", tools.join(" and ")),
+        }
+    }
+
+    let mut panels = Vec::new();
+    for &work in works {
+        let rows = measure(&mut contenders, &server, work, plan).await?;
+        let (heads, rules) =
+            if work.hot { (" Worst wait, ms | Turns per task |", "--:|--:|") } else { ("", "") };
+        println!(
+            "\n### {}\n\n| Lock | Per second | Range | lockattr is | Redis µs each |{heads}\n|---|--:|--:|--:|--:|{rules}",
+            work.title
+        );
+        for Row { name, rates, worst_wait, turns_each: (fewest, most), redis_micros } in &rows {
+            let (rate, low, high) = (median(rates), rates[0], rates[rates.len() - 1]);
+            let fairness = if work.hot {
+                format!(" {worst_wait:.0} | {fewest}–{most} |")
+            } else {
+                String::new()
+            };
+            println!(
+                "| {name} | {rate:.0} | {low:.0}–{high:.0} | {:.2}x | {redis_micros:.1} |{fairness}",
+                median(&rows[0].rates) / rate
+            );
+        }
+        panels.push(Panel {
+            title: work.title,
+            bars: rows.into_iter().map(|row| (row.name, median(&row.rates))).collect(),
+        });
+    }
+    Ok(panels)
+}
+
+pub async fn across_topologies(plan: Plan) -> Result<()> {
+    use Topology::{Cluster, Quorum, Redisson, Replicated, Sentinel, Single};
+    let store = Server::start();
+    let deployments =
+        [Single, Redisson, Replicated, Sentinel, Cluster, Quorum].map(Deployment::start);
+    let mut contenders = Vec::new();
+    for deployment in &deployments {
+        let topology = deployment.topology();
+        let builder = topology.builder(&deployment.urls());
+        let unacknowledged = matches!(topology, Sentinel | Cluster)
+            .then(|| (format!("{topology:?}, `replicas(0)`"), builder.clone().replicas(0)));
+        for (name, builder) in
+            [(format!("{topology:?}"), builder)].into_iter().chain(unacknowledged)
+        {
+            let lockers = (0..4)
+                .map(|_| builder.clone().build().map(Locker::Lockattr))
+                .collect::<Result<Vec<_>, _>>()?;
+            contenders.push(Contender {
+                name,
+                runner: Runner::Rust(lockers.into()),
+                hot_only: false,
+            });
+        }
+    }
+    let mut columns = Vec::new();
+    for work in &WORKS[..3] {
+        columns.push(measure(&mut contenders, &store, *work, plan).await?);
+    }
+    println!(
+        "\n### Topologies\n\n| Per second | 1 task | 512 tasks, own keys | 64 tasks, one key |\n|---|--:|--:|--:|"
+    );
+    for (index, contender) in contenders.iter().enumerate() {
+        let cell = |rows: &Vec<Row>| {
+            format!(
+                " {:.0} ({:.2}x) |",
+                median(&rows[index].rates),
+                median(&rows[index].rates) / median(&rows[0].rates)
+            )
+        };
+        println!("| {} |{}", contender.name, columns.iter().map(cell).collect::<String>());
+    }
+    Ok(())
+}

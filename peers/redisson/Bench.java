@@ -1,0 +1,53 @@
+import java.util.*;
+import java.util.concurrent.*;
+import org.redisson.Redisson;
+import org.redisson.api.*;
+import org.redisson.client.codec.LongCodec;
+import org.redisson.config.Config;
+
+/** Redisson as a contender. benches/src/external.rs describes the lines it reads and prints. */
+public class Bench {
+    public static void main(String[] args) throws Exception {
+        boolean fair = args[1].equals("fair");
+        List<RedissonClient> clients = new ArrayList<>();
+        for (int i = 0; i < 5; i++) {
+            Config config = new Config();
+            config.useSingleServer().setAddress(args[0]).setTimeout(30_000);
+            clients.add(Redisson.create(config));
+        }
+        RBucket<Long> counter = clients.get(4).getBucket("counter", LongCodec.INSTANCE);
+        System.out.println("ready");
+        for (Scanner in = new Scanner(System.in); in.hasNext(); ) {
+            int clientCount = in.nextInt(), tasks = in.nextInt();
+            boolean hot = in.nextBoolean();
+            long millis = in.nextLong();
+            long[] turns = new long[tasks], worst = new long[tasks], start = new long[1];
+            CyclicBarrier go = new CyclicBarrier(tasks, () -> start[0] = System.nanoTime());
+            List<Callable<Void>> work = new ArrayList<>();
+            for (int i = 0; i < tasks; i++) {
+                int task = i;
+                RedissonClient client = clients.get(task % clientCount);
+                String key = hot ? "hot" : "own:" + task;
+                RLock lock = fair ? client.getFairLock(key) : client.getLock(key);
+                work.add(() -> {
+                    go.await();
+                    for (long asked; (asked = System.nanoTime()) < start[0] + millis * 1_000_000; turns[task]++) {
+                        lock.lock();
+                        worst[task] = Math.max(worst[task], System.nanoTime() - asked);
+                        if (hot) counter.set(counter.get() + 1);
+                        lock.unlock();
+                    }
+                    return null;
+                });
+            }
+            ExecutorService threads = Executors.newFixedThreadPool(tasks);
+            for (Future<Void> done : threads.invokeAll(work)) done.get();
+            long elapsed = System.nanoTime() - start[0];
+            threads.shutdown();
+            LongSummaryStatistics all = Arrays.stream(turns).summaryStatistics();
+            System.out.println(all.getSum() + " " + elapsed + " " + Arrays.stream(worst).max().getAsLong()
+                + " " + all.getMin() + " " + all.getMax());
+        }
+        System.exit(0);
+    }
+}
