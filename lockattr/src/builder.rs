@@ -214,10 +214,9 @@ fn independent(plans: Vec<Option<Plan>>) -> Result<Vec<Plan>> {
         .ok_or_else(|| LockError::config("each URL of a quorum must be one Redis server"))?;
     let mut servers: Vec<_> = plans.iter().filter_map(Plan::single_server).collect();
     servers.sort_unstable();
-    if let Some(pair) = servers.windows(2).find(|pair| pair[0] == pair[1]) {
+    if let Some([twice, _]) = servers.windows(2).find(|pair| pair[0] == pair[1]) {
         return Err(LockError::config(format!(
-            "{} is in the quorum twice, and would vote twice",
-            pair[0]
+            "{twice} is in the quorum twice, and would vote twice"
         )));
     }
     if plans.is_empty() {

@@ -1,12 +1,7 @@
 //! What the attribute's expansion calls. Not part of the API: the macro crate is pinned to this
 //! exact version.
 
-#![allow(
-    missing_docs,
-    clippy::missing_errors_doc,
-    clippy::must_use_candidate,
-    clippy::new_without_default
-)]
+#![allow(missing_docs, clippy::new_without_default)]
 
 use std::fmt::{Display, Write};
 use std::marker::PhantomData;

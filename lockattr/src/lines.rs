@@ -377,3 +377,25 @@ async fn poll(core: Arc<Core>, key: Key, sooner: Arc<Notify>) {
         });
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::Client;
+    use lockattr_tests::{Server, eventually};
+
+    #[tokio::test]
+    async fn nothing_is_kept_for_keys_that_are_no_longer_used() {
+        let server = Server::start();
+        for client in [Client::open(&server.url()).unwrap(), Client::in_memory()] {
+            let call = |number: u32| {
+                client.lock((number / 2).to_string()).wait_forever().run(tokio::task::yield_now())
+            };
+            futures_util::future::try_join_all((0..2000).map(call)).await.unwrap();
+            // Every hold and every poller refers to the client.
+            eventually!("only this handle is left", Arc::strong_count(&client.core) == 1);
+            assert!(locked(&client.core.lines.0).capacity() <= 64);
+            assert!(client.core.backend.keys("").await.unwrap().is_empty());
+        }
+    }
+}

@@ -6,7 +6,7 @@ use std::time::Duration;
 use futures_util::FutureExt;
 use tokio::time::Instant;
 
-/// No user code runs under our mutexes, so a poisoned one still holds whole data.
+/// Only a waker or a log subscriber could panic under our mutexes, and neither leaves data half-written.
 pub(crate) fn locked<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

@@ -167,29 +167,31 @@ local function store(lock)
   end
   if last == now then return call('del', key) end
 
-  local left = string.format('%d', last - now)
-  -- First, because a server over maxmemory lets a script finish once it has written.
-  if lock.exists then call('pexpire', key, left) end
-  local token, holder = next(lock.holders)
-  if lock.unread == '' and not clients[1] and holder[LIMIT] == 1 then
-    return call('set', key, token, 'px', left)
-  end
-
   local function header(head, tail)
     return string.format('%s%d %d %d', RECORD, head, tail, soonest)
       .. table.concat(holders) .. ' |' .. lock.unread .. table.concat(clients) .. ' .'
   end
-  local added = lock.added or ''
-  if not lock.queue and lock.head < math.max(lock.tail - lock.head, 8192) then
-    local in_place = header(lock.head, lock.tail + #added)
-    if #in_place < lock.room then
-      call('setrange', key, '0', in_place)
-      if lock.added then call('append', key, added) end
-      return
-    end
+  local added, token, holder = lock.added or '', next(lock.holders)
+  local is_bare = lock.unread == '' and not clients[1] and holder[LIMIT] == 1
+  local is_tidy = not lock.queue and lock.head < math.max(lock.tail - lock.head, 8192)
+  local patch = not is_bare and is_tidy and header(lock.head, lock.tail + #added)
+  local value = is_bare and token
+  if not is_bare and not (patch and #patch < lock.room) then
+    local queue = whole_queue(lock):sub(lock.head + 1) .. added
+    value = header(0, #queue) .. string.rep(' ', 48) .. '\n' .. queue
   end
-  local queue = whole_queue(lock):sub(lock.head + 1) .. added
-  call('set', key, header(0, #queue) .. string.rep(' ', 48) .. '\n' .. queue, 'px', left)
+
+  local left = string.format('%d', last - now)
+  -- First, because a server over maxmemory lets a script finish once it has written.
+  if lock.exists then call('pexpire', key, left) end
+  if value then
+    call('set', key, value, 'px', left)
+  elseif call('setrange', key, '0', patch) < lock.room then
+    -- `left` ran out inside `pexpire`, which then deletes. The patch alone would never expire.
+    call('del', key)
+  elseif lock.added then
+    call('append', key, added)
+  end
 end
 
 -- The state machine -------------------------------------------------------------------------

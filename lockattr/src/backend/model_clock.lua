@@ -1,5 +1,5 @@
 -- For model_test.rs: put before lock.lua, it replaces the server's clock with the last argument,
--- and logs what is published.
+-- and logs what is published. While the key `stall` exists, the next `pexpire` finds its time up.
 local server, clock = redis, tonumber(table.remove(ARGV))
 for _, key in ipairs(KEYS) do
   if tonumber(server.call('hget', 'expiries', key) or 0) <= clock then server.call('del', key) end
@@ -14,6 +14,7 @@ local function fake(command, key, ...)
   end
   if command == 'pubsub' then return { '', 1 } end
   if command == 'publish' then return server.call('rpush', 'published', arguments[1]) end
+  if command == 'pexpire' and server.call('del', 'stall') == 1 then return server.call('del', key) end
   if command == 'pexpire' then return server.call('hset', 'expiries', key, clock + arguments[1]) end
   if command == 'pttl' and server.call('exists', key) == 1 then
     return server.call('hget', 'expiries', key) - clock - rounding

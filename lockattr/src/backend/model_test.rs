@@ -45,6 +45,21 @@ fn done<T>(request: Pending<'_, T>) -> T {
 }
 
 impl Model {
+    fn new(server: &Server, key: &str) -> Self {
+        Self {
+            redis: server.connect().unwrap(),
+            script: redis::Script::new(concat!(
+                include_str!("model_clock.lua"),
+                include_str!("lock.lua")
+            )),
+            memory: Memory::new(Arc::default()),
+            key: key.into(),
+            now: 1_800_000_000_000,
+            claims: Vec::new(),
+            beliefs: BTreeMap::new(),
+        }
+    }
+
     fn lua<T: FromRedisValue>(&mut self, verb: &str, arguments: &[String]) -> T {
         let mut call = self.script.key(&*self.key);
         call.arg(verb)
@@ -213,18 +228,7 @@ async fn lua_and_memory_agree_and_exclude() {
     let mut longest_queue = 0;
     for seed in 0..24 {
         let mut random = fastrand::Rng::with_seed(seed);
-        let mut model = Model {
-            redis: server.connect().unwrap(),
-            script: redis::Script::new(concat!(
-                include_str!("model_clock.lua"),
-                include_str!("lock.lua")
-            )),
-            memory: Memory::new(Arc::default()),
-            key: format!("key{seed}").into(),
-            now: 1_800_000_000_000,
-            claims: Vec::new(),
-            beliefs: BTreeMap::new(),
-        };
+        let mut model = Model::new(&server, &format!("key{seed}"));
         // From mostly free to a queue long enough to be compacted.
         let arrivals = 10 + 20 * (seed % 4);
         let mut history = vec![Step::Force];
@@ -252,4 +256,17 @@ async fn lua_and_memory_agree_and_exclude() {
         }
     }
     assert!(longest_queue > 60, "{longest_queue}");
+}
+
+#[test]
+fn a_key_that_expires_inside_the_script_leaves_no_fragment() {
+    let server = Server::start();
+    let mut model = Model::new(&server, "k");
+    let [first, second] = [1, 2].map(|serial| format!("lockattr1:aa:{serial}:1:host:"));
+    for token in [&first, &second] {
+        model.lua::<Value>("acquire", &[token.clone(), "10".into(), "2".into()]);
+    }
+    server.run(&["SET", "stall", "1"]);
+    model.lua::<Value>("release", &[first]);
+    assert_eq!(server.get("k"), None);
 }

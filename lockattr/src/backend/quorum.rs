@@ -1,6 +1,7 @@
 //! A majority of independent servers, each holding the native format without a queue.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
 use futures_util::stream::{FuturesUnordered, StreamExt};
@@ -21,6 +22,8 @@ const STRAGGLERS: Duration = Duration::from_millis(30);
 
 pub(crate) struct Quorum {
     servers: Vec<Arc<Native>>,
+    /// For each server, whether it missed the last release.
+    lagging: Vec<AtomicBool>,
     /// A key's releases are announced on this, then the key.
     channels: String,
 }
@@ -41,7 +44,8 @@ impl Quorum {
             });
             Arc::new(Native::over(net, prefix, client, Instant::now()))
         };
-        Self { servers: plans.into_iter().map(server).collect(), channels }
+        let lagging = plans.iter().map(|_| AtomicBool::new(false)).collect();
+        Self { lagging, servers: plans.into_iter().map(server).collect(), channels }
     }
 
     fn majority(&self) -> usize {
@@ -195,9 +199,20 @@ impl Backend for Quorum {
                 let request = Native::releasing(server, ticket, delay);
                 let reply = server.net.send(request);
                 self.announce(server, &ticket.key);
-                reply.and_then(async |reply| parse::<bool>(reply.value))
+                reply.map(|reply| parse::<bool>(reply?.value)).shared()
             };
-            let votes = self.poll(self.each(ask), |held| *held, Some(STRAGGLERS)).await;
+            let ballots = self.each(ask);
+            let votes = self.poll(ballots.clone(), |held| *held, Some(STRAGGLERS)).await;
+            // The process may end next, so the rest get a moment too, unless they wasted the last one.
+            let grace = Instant::now() + STRAGGLERS;
+            for (ballot, lagging) in ballots.zip(&self.lagging) {
+                let answer = if lagging.load(Relaxed) {
+                    ballot.now_or_never()
+                } else {
+                    before(Some(grace), ballot).await
+                };
+                lagging.store(!matches!(answer, Some(Ok(_))), Relaxed);
+            }
             if self.is_veto(votes.no.len()) {
                 return Ok(false);
             }

@@ -31,7 +31,6 @@ pub(crate) enum Arg {
     Number(u64),
 }
 
-#[allow(clippy::struct_excessive_bools)]
 pub(crate) struct Request {
     pub(super) operation: Operation,
     /// A script's one key, or a command's first argument.
