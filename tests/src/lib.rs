@@ -1,7 +1,5 @@
 //! Real servers, child processes and a fault proxy for the tests and benchmarks.
 
-#![allow(clippy::missing_panics_doc, clippy::must_use_candidate, clippy::return_self_not_must_use)]
-
 mod cluster;
 mod deployment;
 mod process;
@@ -92,4 +90,21 @@ impl Racy {
     pub fn get(&self) -> u64 {
         self.0.load(Ordering::SeqCst)
     }
+}
+
+/// The Rust in the manual runs as doctests.
+#[cfg(doctest)]
+mod manual {
+    #[doc = include_str!("../../README.md")]
+    struct Readme;
+    #[doc = include_str!("../../docs/guarantees.md")]
+    struct Guarantees;
+    #[doc = include_str!("../../docs/kinds.md")]
+    struct Kinds;
+    #[doc = include_str!("../../docs/testing.md")]
+    struct Testing;
+    #[doc = include_str!("../../docs/deployment.md")]
+    struct Deployment;
+    #[doc = include_str!("../../docs/spring.md")]
+    struct Spring;
 }

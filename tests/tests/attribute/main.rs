@@ -1,6 +1,6 @@
 //! The attribute, as a user writes it. These files also show that its output passes pedantic clippy.
 
-#![allow(clippy::unused_async)]
+#![warn(clippy::pedantic)]
 
 mod keys;
 mod options;
