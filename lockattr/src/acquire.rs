@@ -12,8 +12,8 @@ use crate::error::{ErrorKind, LockError, Result};
 use crate::hold::Hold;
 use crate::lease::Lease;
 use crate::lines::{News, Place};
-use crate::lock::{Request, Wait};
 use crate::release::Tenure;
+use crate::request::{Request, Wait};
 use crate::token::Token;
 use crate::util::{after, before};
 
@@ -161,10 +161,8 @@ impl Attempt<'_> {
             let answer = self
                 .ask(&ticket, deadline, acquiring, |answer| !matches!(answer, Answer::Refused(_)))
                 .await?;
-            let (queued, is_busy) = (
-                matches!(answer, Some(Answer::Queued(_))),
-                matches!(answer, Some(Answer::Queued(_) | Answer::Refused(_))),
-            );
+            let queued = matches!(answer, Some(Answer::Queued(_)));
+            // Nothing polls in memory, so there a waiter watches the holder's expiry itself.
             let mut expiry = None;
             match answer {
                 Some(Answer::Granted) if self.hold.admit(sent, policy.ttl, false) => return Ok(()),
@@ -185,7 +183,7 @@ impl Attempt<'_> {
                 }
                 None => self.renew_token(&mut ticket),
             }
-            if !is_busy && std::mem::take(&mut may_retry) {
+            if self.news.failure.is_some() && std::mem::take(&mut may_retry) {
                 continue;
             }
             let Some(place) = &place else { return Err(self.verdict()) };

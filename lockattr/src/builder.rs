@@ -8,9 +8,9 @@ use crate::backend::{Backend, Memory, Native, Quorum, Redisson};
 use crate::client::{Client, Core};
 use crate::error::{LockError, Result};
 use crate::lines::Lines;
-use crate::lock::check_ttl;
 use crate::net::{Credentials, Plan, Settings};
 use crate::release::Releases;
+use crate::request::check_ttl;
 use crate::token::Mint;
 
 /// The format of locks in Redis. All users of one key must agree on it.

@@ -11,14 +11,16 @@ use tokio::time::Instant;
 
 use crate::backend::{Backend, Key, Kind};
 use crate::builder::ClientBuilder;
-use crate::error::{ErrorKind, LockError, Result};
+use crate::error::{LockError, Result};
 use crate::info::LockInfo;
 use crate::lines::Lines;
-use crate::lock::{Lock, check_key, require_runtime};
+use crate::lock::Lock;
 use crate::release::Releases;
+use crate::request::check_key;
+use crate::retry;
 use crate::telemetry::Site;
 use crate::token::Mint;
-use crate::util::{after, before};
+use crate::util::{after, before, require_runtime};
 
 /// Where locks live. It is cheap to clone, and works from any number of runtimes.
 ///
@@ -60,16 +62,6 @@ impl Core {
 
     pub(crate) fn next_segment(&self) -> usize {
         self.segment_turn.fetch_add(1, Ordering::Relaxed)
-    }
-}
-
-/// Repeats a request once, which gets past a connection that had silently died.
-pub(crate) async fn persist<T, F: Future<Output = Result<T>>>(
-    request: impl Fn() -> F,
-) -> Result<T> {
-    match request().await {
-        Err(error) if error.kind() == ErrorKind::Unavailable => request().await,
-        first => first,
     }
 }
 
@@ -127,7 +119,7 @@ impl Client {
     /// `Unavailable` or `Config`.
     pub async fn ping(&self) -> Result<(), LockError> {
         require_runtime()?;
-        persist(|| self.core.backend.ping()).await
+        retry::once(|| self.core.backend.ping()).await
     }
 
     /// Waits for the releases that are under way, for at most five I/O timeouts. Call it before the
@@ -148,8 +140,9 @@ impl Client {
     pub async fn inspect(&self, key: impl AsRef<str>) -> Result<Option<LockInfo>, LockError> {
         let (key, core) = (key.as_ref(), &self.core);
         let full = require_runtime().and_then(|_| core.full(key))?;
-        let info =
-            persist(|| core.backend.inspect(&full)).await.map_err(|error| error.for_key(key))?;
+        let info = retry::once(|| core.backend.inspect(&full))
+            .await
+            .map_err(|error| error.for_key(key))?;
         Ok(info.map(|info| LockInfo { key: key.into(), ..info }))
     }
 
@@ -160,7 +153,7 @@ impl Client {
     /// `Unavailable` or `Config`.
     pub async fn list(&self) -> Result<Vec<LockInfo>, LockError> {
         require_runtime()?;
-        let mut keys = persist(|| self.core.backend.keys(&self.core.prefix)).await?;
+        let mut keys = retry::once(|| self.core.backend.keys(&self.core.prefix)).await?;
         keys.sort_unstable();
         keys.dedup();
         let names: Vec<String> = keys

@@ -9,9 +9,9 @@ use crate::acquire::acquire;
 use crate::error::{ErrorKind, LockError, Result};
 use crate::hold::{Hold, Phase};
 use crate::lease::Lease;
-use crate::lock::Request;
 use crate::reentry::{Frame, Visit};
 use crate::release::Tenure;
+use crate::request::Request;
 
 /// The right to run one body. It must outlive that body, since dropping it releases.
 pub struct Entry(Option<Held>);

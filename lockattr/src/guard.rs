@@ -9,8 +9,8 @@ use crate::entry::Entry;
 use crate::error::{ErrorKind, LockError};
 use crate::hold::{Hold, Phase};
 use crate::lease::Lease;
-use crate::lock::require_runtime;
 use crate::release::{self, Tenure};
+use crate::util::require_runtime;
 use crate::watchdog;
 
 /// A held lock, renewed until it is released or dropped. It derefs to its [`Lease`].

@@ -12,12 +12,12 @@ use tokio::sync::{Notify, OnceCell};
 use tokio::time::Instant;
 
 use crate::backend::{Key, Kind, Owner, Terms, Ticket};
-use crate::client::{Core, persist};
+use crate::client::Core;
 use crate::error::{ErrorKind, LockError, Result};
-use crate::lock::Policy;
+use crate::request::Policy;
 use crate::token::Token;
 use crate::util::{after, before, earliest, locked};
-use crate::watchdog;
+use crate::{retry, watchdog};
 
 pub(crate) struct Hold {
     pub(crate) core: Arc<Core>,
@@ -178,7 +178,7 @@ impl Hold {
             self.state().renewing = self.policy.renew;
             // Restarts every key's lease, and puts `min_hold` where a crash cannot undo it.
             let ttl = self.policy.ttl.max(self.policy.min_hold);
-            Box::pin(persist(|| self.extend(ttl, true))).await?;
+            Box::pin(retry::once(|| self.extend(ttl, true))).await?;
         }
         let now = Instant::now();
         let mut state = self.state();

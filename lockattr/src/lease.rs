@@ -7,9 +7,9 @@ use futures_util::FutureExt;
 use futures_util::future::{BoxFuture, select_all};
 
 use crate::backend::Key;
-use crate::client::persist;
 use crate::error::{LockError, Result};
 use crate::hold::Hold;
+use crate::retry;
 
 /// A view of a held lock. A clone is a handle, and does not prolong the hold.
 #[derive(Clone)]
@@ -117,9 +117,9 @@ async fn draw(holds: &[Arc<Hold>]) -> Result<i64> {
     for hold in holds {
         keys.extend(hold.state().claims.iter().map(|claim| claim.ticket.key.clone()));
     }
-    let fence = persist(|| holds[0].core.backend.draw_fence(&keys)).await?;
+    let fence = retry::once(|| holds[0].core.backend.draw_fence(&keys)).await?;
     for hold in holds {
-        persist(|| hold.renew()).await?;
+        retry::once(|| hold.renew()).await?;
     }
     Ok(fence)
 }

@@ -40,6 +40,8 @@ mod lock;
 mod net;
 mod reentry;
 mod release;
+mod request;
+mod retry;
 mod telemetry;
 mod token;
 mod util;

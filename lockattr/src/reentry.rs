@@ -15,7 +15,7 @@ use crate::backend::{Key, Limit};
 use crate::error::{ErrorKind, LockError, Result};
 use crate::hold::Hold;
 use crate::lease::Lease;
-use crate::lock::{Request, Wait};
+use crate::request::{Request, Wait};
 use crate::util::{before, locked};
 
 tokio::task_local! {

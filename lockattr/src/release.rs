@@ -16,8 +16,8 @@ use tokio::time::{Instant, sleep};
 use crate::backend::{Key, Kind, Ticket};
 use crate::error::{ErrorKind, LockError, Result};
 use crate::hold::{Hold, Phase, State};
-use crate::util::{after, before, jitter, locked};
-use crate::watchdog;
+use crate::util::{after, before, locked};
+use crate::{retry, watchdog};
 
 /// How long a background release may sit on its caller's runtime, which may have gone idle.
 const TAKE_OVER: Duration = Duration::from_millis(100);
@@ -171,23 +171,8 @@ pub(crate) async fn until_done(hold: Arc<Hold>) {
         }
         send(&hold).await.map_err(|error| report_failure(&hold, &error))
     };
-    retry(hold.policy.ttl, attempt).await;
+    retry::within(hold.policy.ttl, attempt).await;
     settle(&hold);
-}
-
-/// Repeats a release until it gets through, or the key would have expired anyway.
-pub(crate) async fn retry<T, F: Future<Output = Result<T>>>(
-    ttl: Duration,
-    release: impl Fn() -> F,
-) {
-    let give_up = Instant::now() + ttl;
-    let mut pause = Duration::from_millis(20);
-    while release().await.is_err_and(|error| error.kind() == ErrorKind::Unavailable)
-        && Instant::now() < give_up
-    {
-        sleep(jitter(pause)).await;
-        pause = (pause * 2).min(Duration::from_millis(500));
-    }
 }
 
 /// Warns once for each lease. A failed acquisition has already told its caller.

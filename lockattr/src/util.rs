@@ -4,7 +4,10 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use futures_util::FutureExt;
+use tokio::runtime::Handle;
 use tokio::time::Instant;
+
+use crate::error::{LockError, Result};
 
 /// Only a waker or a log subscriber could panic under our mutexes, and neither leaves data half-written.
 pub(crate) fn locked<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
@@ -41,4 +44,9 @@ pub(crate) fn jitter(span: Duration) -> Duration {
 /// Rounded up: Redis must keep a key at least as long as we count on it.
 pub(crate) fn millis(span: Duration) -> u64 {
     u64::try_from(span.as_nanos().div_ceil(1_000_000)).unwrap_or(u64::MAX)
+}
+
+pub(crate) fn require_runtime() -> Result<Handle> {
+    Handle::try_current()
+        .map_err(|_| LockError::config("lockattr must be called inside a tokio runtime"))
 }

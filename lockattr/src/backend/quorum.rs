@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
+use futures_util::future::join_all;
 use futures_util::stream::{FuturesUnordered, StreamExt};
 use futures_util::{FutureExt, TryFutureExt};
 use tokio::time::Instant;
@@ -14,8 +15,7 @@ use crate::info::LockInfo;
 use crate::lines::Lines;
 use crate::net::{Plan, Reply, Request, parse};
 use crate::util::before;
-use crate::{release, watchdog};
-use futures_util::future::join_all;
+use crate::{retry, watchdog};
 
 /// How long a split vote waits for the rest, once a majority has answered. They may be frozen.
 const STRAGGLERS: Duration = Duration::from_millis(30);
@@ -159,7 +159,7 @@ async fn finish_undoing(
         .await
         .map_or_else(|error| error.is_in_doubt(), |answer| matches!(answer, Answer::Granted));
     if may_hold && first_release.await.is_err() {
-        release::retry(ttl, || server.release(&ticket, Duration::ZERO)).await;
+        retry::within(ttl, || server.release(&ticket, Duration::ZERO)).await;
     }
 }
 

@@ -20,8 +20,7 @@ use super::plan::{Acks, Context};
 use super::url::Address;
 use super::{Reply, Request, parse};
 use crate::error::{LockError, Result};
-use crate::lock::require_runtime;
-use crate::util::locked;
+use crate::util::{locked, require_runtime};
 
 pub(super) struct Node {
     server: Arc<Server>,
