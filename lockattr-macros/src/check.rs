@@ -85,13 +85,24 @@ fn key(literal: &LitStr, parameters: &[Ident]) -> Result<Key> {
     if let Some(stray) = key.placeholders().find(|p| key.parameter(p).is_none()) {
         return Err(fail(unknown_parameter(stray, &names)));
     }
-    for name in names.iter().filter(|name| key.placeholders().all(|p| p.root != **name)) {
-        if let Some((written, path)) =
-            texts().find_map(|text| template::foreign_mention(text, name))
-        {
-            return Err(fail(format!(
-                "`{written}` is literal text here, so every `{name}` would share one lock: write `<{path}>`"
-            )));
+    let first_argument = usize::from(names.first().is_some_and(|name| name == "self"));
+    for (position, name) in names.iter().enumerate() {
+        if key.placeholders().any(|placeholder| placeholder.root == *name) {
+            continue;
+        }
+        for spelling in spellings(name, position.checked_sub(first_argument)) {
+            // `{p0}` is as likely a hash tag.
+            let is_numbered =
+                !name.replace('_', "").eq_ignore_ascii_case(&spelling.replace('_', ""));
+            let mention = texts().find_map(|text| template::foreign_mention(text, &spelling));
+            if let Some((written, path)) =
+                mention.filter(|(written, _)| !is_numbered || written.starts_with('#'))
+            {
+                let path = path.replacen(&spelling, name, 1);
+                return Err(fail(format!(
+                    "`{written}` is literal text here, so every `{name}` would share one lock: write `<{path}>`"
+                )));
+            }
         }
     }
     if let Some(deepest) = key.deepest() {
@@ -106,6 +117,21 @@ fn key(literal: &LitStr, parameters: &[Ident]) -> Result<Key> {
         }
     }
     Ok(key)
+}
+
+/// A parameter as Rust names it, as Java would, and as Spring numbers it.
+fn spellings(name: &str, position: Option<usize>) -> Vec<String> {
+    let mut words = name.split('_');
+    let mut camel = words.next().filter(|word| !word.is_empty()).unwrap_or(name).to_owned();
+    for word in words {
+        let mut letters = word.chars();
+        camel.extend(
+            letters.next().map(|first| first.to_ascii_uppercase()).into_iter().chain(letters),
+        );
+    }
+    let numbered =
+        position.into_iter().flat_map(|position| [format!("p{position}"), format!("a{position}")]);
+    [name.to_owned(), camel].into_iter().chain(numbered).collect()
 }
 
 fn unknown_parameter(placeholder: &Placeholder, names: &[String]) -> String {

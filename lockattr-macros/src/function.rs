@@ -135,14 +135,24 @@ fn boxed(body: TokenStream) -> Option<Boxed> {
                 let mut bound = Vec::new();
                 collect(&local.pat, &local.attrs, &mut bound);
                 for Binding { name, cfg } in bound {
-                    body.extend(quote!(#(#cfg)* #[allow(unused_mut, clippy::redundant_locals)] let mut #name = #name;));
+                    body.extend(quote!(#(#cfg)* #[allow(unused_mut, unused_variables, clippy::redundant_locals)] let mut #name = #name;));
                 }
                 patterns.push(local.clone());
+            }
+            // The key may be the parameter's only user.
+            Stmt::Local(local) if rebinds_parameter(local) => {
+                body.extend(quote!(#[allow(unused_variables)] #local))
             }
             other => other.to_tokens(&mut body),
         }
     }
     Some(Boxed { before, pin: *call.func, patterns, body })
+}
+
+/// Matches `let name = name;`.
+fn rebinds_parameter(local: &syn::Local) -> bool {
+    let value = local.init.as_ref().map(|init| &*init.expr);
+    matches!((&local.pat, value), (Pat::Ident(name), Some(Expr::Path(value))) if value.path.is_ident(&name.ident))
 }
 
 /// Matches `let PATTERN = { let __arg1 = __arg1; __arg1 };`.

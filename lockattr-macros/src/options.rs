@@ -196,8 +196,12 @@ fn time(name: &Ident, value: Expr) -> Result<Time> {
         }
         Expr::Lit(ExprLit { lit: Lit::Str(text), .. }) => (text.value(), text.span()),
         Expr::Lit(_) | Expr::Unary(syn::ExprUnary { op: syn::UnOp::Neg(_), .. }) => {
+            let number = match &value {
+                Expr::Lit(ExprLit { lit: Lit::Int(number), .. }) => number.base10_digits(),
+                _ => "10",
+            };
             let message = format!(
-                "`{name}` needs a unit, in quotes: write `{name} = \"10s\"`, or give a `Duration`; {}",
+                "`{name}` needs a unit, in quotes: write \"{number}s\" or \"{number}ms\", or give a `Duration`; {}",
                 duration::UNIT_NAMES
             );
             return Err(Error::new_spanned(value, message));

@@ -266,6 +266,13 @@ impl Attempt<'_> {
         match (&self.news.failure, &self.news.holder) {
             (Some(failure), _) => LockError::new(failure.kind(), failure.cause()),
             (None, Some(holder)) if silence < tolerated => {
+                if holder.token.is_none() && holder.time_left.is_none() {
+                    // It will never come free, and `Busy` is often ignored.
+                    tracing::warn!(
+                        template = self.request.policy.site.template,
+                        "a lock's key holds data"
+                    );
+                }
                 let waited = if self.wait == Wait::Never {
                     String::new()
                 } else {

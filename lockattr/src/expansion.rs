@@ -75,7 +75,7 @@ impl<R> Copy for Returns<R> {}
 
 #[diagnostic::on_unimplemented(
     message = "`#[distributed_lock]` cannot report a lock failure as `{Self}`",
-    label = "this return type has no room for a `LockError`",
+    label = "needs an error type that implements `From<LockError>`, or `on_error`",
     note = "either return a `Result<T, E>` where `E: From<lockattr::LockError>`",
     note = "or add `on_error = |error| ...` to turn the failure into a value"
 )]

@@ -15,7 +15,7 @@ struct Args {
     /// The Redis to look in. Give it once for each server of a quorum.
     #[arg(long, global = true, env = "LOCKATTR_URL", hide_env_values = true)]
     url: Vec<String>,
-    /// The prefix that the services' clients use.
+    /// The prefix that the services' clients use. Keys are given and shown without it.
     #[arg(long, global = true, default_value = "")]
     prefix: String,
     /// Look at locks in Redisson's format.
@@ -56,8 +56,9 @@ async fn run(args: Args) -> Result<bool> {
         urls => Client::quorum_builder(urls),
     };
     let protocol = if args.redisson { Protocol::Redisson } else { Protocol::Native };
-    let client = builder.prefix(args.prefix).protocol(protocol).build()?;
+    let client = builder.prefix(&args.prefix).protocol(protocol).build()?;
 
+    let not_held = |key: &str| format!("{:?} is not held\n", format!("{}{key}", args.prefix));
     let (found, value, text) = match args.command {
         Command::List => {
             let locks = client.list().await?;
@@ -70,12 +71,11 @@ async fn run(args: Args) -> Result<bool> {
         }
         Command::Show { key } => match client.inspect(&key).await? {
             Some(lock) => (true, to_json(&lock), describe(&lock)),
-            None => (false, Value::Null, format!("{key:?} is not held\n")),
+            None => (false, Value::Null, not_held(&key)),
         },
         Command::Release { key } => {
             let released = client.force_release(&key).await?;
-            let text =
-                format!("{key:?} {}\n", if released { "is released" } else { "is not held" });
+            let text = if released { format!("{key:?} is released\n") } else { not_held(&key) };
             (released, json!({ "key": key, "released": released }), text)
         }
     };

@@ -137,8 +137,8 @@ trait Boxed: Send {
         Ok(held(client).await)
     }
 
-    #[distributed_lock(key = "u", client = LOCKS, on_error = |_| ())]
-    async fn unit(&self, ran: &mut bool) {
+    #[distributed_lock(key = "u<only_in_the_key>", client = LOCKS, on_error = |_| ())]
+    async fn unit(&self, ran: &mut bool, only_in_the_key: u8) {
         *ran = true;
     }
 }
@@ -164,7 +164,7 @@ async fn trait_methods() {
     let (mut object, mut ran): (Box<dyn Boxed + Sync>, _) = (Box::new(shop()), false);
     assert_eq!(object.required((1, "2".into()), 0).await.unwrap().to_string(), "a:1:21");
     assert_eq!(object.provided(&Client::in_memory(), "3").await.unwrap(), ["b:3"]);
-    object.unit(&mut ran).await;
+    object.unit(&mut ran, 1).await;
     assert!(ran);
 }
 

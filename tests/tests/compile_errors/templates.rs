@@ -67,7 +67,17 @@ async fn no_field(pair: (u8, u8)) -> Result {
     Ok(())
 }
 
+#[distributed_lock(key = "user:#userId")]
+async fn java(user_id: u8) -> Result {
+    Ok(())
+}
+
+#[distributed_lock(key = "user:#p1.0")]
+async fn numbered(tenant: u8, user: (u8, u8)) -> Result {
+    Ok(())
+}
+
 fn main() {
     // Every function is still there to be called.
-    let _ = (typo, no_self, unclosed, stray, arguments, spring, format, shell, empty, empty_list, computed, two_lists, no_field);
+    let _ = (typo, no_self, unclosed, stray, arguments, spring, format, shell, empty, empty_list, computed, two_lists, no_field, java, numbered);
 }
