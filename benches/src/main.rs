@@ -27,10 +27,10 @@ enum Part {
 struct Args {
     /// By default, all.
     parts: Vec<Part>,
-    #[arg(long, default_value_t = 5, value_parser = clap::value_parser!(u32).range(1..))]
+    #[arg(long, default_value_t = 7, value_parser = clap::value_parser!(u32).range(1..))]
     rounds: u32,
     /// The length of one contender's turn in a round.
-    #[arg(long, default_value_t = 2000)]
+    #[arg(long, default_value_t = 1000)]
     millis: u64,
     /// Run only the locks with these names. Ratios are to the first in the table.
     #[arg(long, num_args = 1..)]

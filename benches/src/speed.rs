@@ -31,7 +31,6 @@ enum Runner {
 struct Contender {
     name: String,
     runner: Runner,
-    hot_only: bool,
 }
 
 /// One contender's medians.
@@ -57,6 +56,16 @@ fn cpu_seconds(server: &Server) -> f64 {
     ["used_cpu_sys", "used_cpu_user"].iter().filter_map(|field| server.info::<f64>(field)).sum()
 }
 
+fn takes_part(name: &str, work: Work) -> bool {
+    match name {
+        // Uncontended, these are the same as their siblings or slower.
+        "rslock, 2 ms retry" | "Redisson fair lock" => work.hot,
+        // Its waiters poll in step, and leave at about ten a second when a turn ends.
+        "async-redis-lock" => !work.hot || work.tasks <= 64,
+        _ => true,
+    }
+}
+
 /// `server` holds the counter.
 async fn measure(
     contenders: &mut [Contender],
@@ -67,7 +76,7 @@ async fn measure(
     let store = connect(&server.url()).await?;
     let mut entrants: Vec<_> = contenders
         .iter_mut()
-        .filter(|c| work.hot || !c.hot_only)
+        .filter(|c| takes_part(&c.name, work))
         .map(|c| (c, Vec::new()))
         .collect();
     let count = entrants.len();
@@ -137,11 +146,7 @@ pub async fn against_peers(works: &[Work], plan: Plan, only: &[String]) -> Resul
         for _ in 0..4 {
             lockers.push(Locker::open(index, &url).await?);
         }
-        contenders.push(Contender {
-            name: name.into(),
-            runner: Runner::Rust(lockers.into()),
-            hot_only: name == "rslock, 2 ms retry",
-        });
+        contenders.push(Contender { name: name.into(), runner: Runner::Rust(lockers.into()) });
     }
     for (name, peer, arguments, tools) in [
         ("Redisson RLock", "redisson", &["Bench.java", &url, "plain"][..], &["java", "mvn"][..]),
@@ -152,11 +157,9 @@ pub async fn against_peers(works: &[Work], plan: Plan, only: &[String]) -> Resul
             continue;
         }
         match External::start(peer, arguments, tools) {
-            Some(peer) => contenders.push(Contender {
-                name: name.into(),
-                runner: Runner::External(peer),
-                hot_only: name.contains("fair"),
-            }),
+            Some(peer) => {
+                contenders.push(Contender { name: name.into(), runner: Runner::External(peer) })
+            }
             None => println!("{name}: not run; it needs {}", tools.join(" and ")),
         }
     }
@@ -207,11 +210,7 @@ pub async fn across_topologies(plan: Plan) -> Result<()> {
             let lockers = (0..4)
                 .map(|_| builder.clone().build().map(Locker::Lockattr))
                 .collect::<Result<Vec<_>, _>>()?;
-            contenders.push(Contender {
-                name,
-                runner: Runner::Rust(lockers.into()),
-                hot_only: false,
-            });
+            contenders.push(Contender { name, runner: Runner::Rust(lockers.into()) });
         }
     }
     let mut columns = Vec::new();

@@ -20,6 +20,9 @@ use crate::util::{after, before};
 /// How long a call that found the lock busy stays to see its own clean-up through.
 const CLEAN_UP: Duration = Duration::from_millis(50);
 
+/// How long a call for segments stays in one queue, whose holder may be slow, before it joins all.
+const ONE_QUEUE: Duration = Duration::from_millis(50);
+
 pub(crate) async fn acquire(request: &Request) -> Result<(Tenure, Lease)> {
     if request.core.kind == Kind::Memory {
         // Nothing else in an uncontended call would ever let other tasks run.
@@ -69,7 +72,7 @@ async fn all(request: &Request, keys: &[Key], wait: Wait) -> Result<Tenure> {
     Ok(tenure)
 }
 
-/// Tries each segment from a rotating start. If all are busy, waits in every queue.
+/// Tries each segment from a rotating start. If all are busy, waits for any of them.
 async fn any(request: &Request) -> Result<(Tenure, usize)> {
     let (core, keys) = (&request.core, &request.keys);
     let first = core.next_segment() % keys.len();
@@ -84,7 +87,7 @@ async fn any(request: &Request) -> Result<(Tenure, usize)> {
 
     let deadline = request.deadline(request.wait);
     for index in indices.clone() {
-        if request.wait != Wait::Never && core.lines.has_waiters(&keys[index]) {
+        if request.wait != Wait::Never && core.lines.length(&keys[index]) > 0 {
             continue;
         }
         match before(deadline, one(index, Wait::Never)).await {
@@ -99,7 +102,19 @@ async fn any(request: &Request) -> Result<(Tenure, usize)> {
     }
     if !request.wait.is_over() {
         failure = None;
-        let mut race: FuturesUnordered<_> = indices.map(|index| one(index, request.wait)).collect();
+        // To join and leave every queue costs more than the sale. While other calls of this client
+        // wait for a segment it will not stand idle, so this one starts in the shortest line only.
+        let shortest = indices.clone().min_by_key(|index| core.lines.length(&keys[*index]));
+        let left =
+            request.wait.deadline().map_or(Duration::MAX, |deadline| deadline - Instant::now());
+        let widen = after(Instant::now(), (left / 2).min(ONE_QUEUE));
+        let enter = |index: usize| async move {
+            if Some(index) != shortest {
+                before(widen, core.lines.emptied(&keys[index])).await;
+            }
+            one(index, request.wait).await
+        };
+        let mut race: FuturesUnordered<_> = indices.map(enter).collect();
         while let Some(outcome) = race.next().await {
             match outcome {
                 Ok(taken) => return Ok(taken),
@@ -126,7 +141,7 @@ impl Attempt<'_> {
         let ticket = self.hold.ticket(key.clone(), token);
         let deadline = self.request.deadline(self.wait);
         if policy.limit == Limit::EXCLUSIVE
-            && !core.lines.has_waiters(key)
+            && core.lines.length(key) == 0
             && let Some(seizing) = core.backend.seize(&ticket, policy.ttl)
         {
             let sent = Instant::now();

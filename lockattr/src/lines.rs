@@ -49,6 +49,7 @@ struct Line {
     outside: usize,
     news: News,
     poller: Option<Poller>,
+    emptied: Option<Arc<Notify>>,
 }
 
 struct Waiter {
@@ -179,8 +180,16 @@ impl Line {
 }
 
 impl Lines {
-    pub(crate) fn has_waiters(&self, key: &str) -> bool {
-        locked(&self.0).contains_key(key)
+    pub(crate) fn length(&self, key: &str) -> usize {
+        self.with(key, |line| line.waiters.len()).unwrap_or(0)
+    }
+
+    pub(crate) async fn emptied(&self, key: &str) {
+        if let Some(emptied) =
+            self.with(key, |line| line.emptied.get_or_insert_default().clone().notified_owned())
+        {
+            emptied.await;
+        }
     }
 
     /// Tells a waiter that it holds the key, or without a grant, to ask again. If it has left, its
@@ -337,7 +346,7 @@ impl Drop for Place<'_> {
                 lines.shrink_to_fit();
             }
             drop(lines);
-            drop(line);
+            line.iter().flat_map(|line| &line.emptied).for_each(|emptied| emptied.notify_waiters());
         } else if left.prompted || left.asking_since.is_some() {
             // It has used up or left unused a prompt, and there may be room for the next.
             line.prompt_first_outside(false);

@@ -203,3 +203,18 @@ pub async fn nested_fence_covers_inherited_keys(Pair { a, b }: Pair) {
     let nested = a.lock("x").run(fence(&a, &["x", "y"])).await.unwrap().unwrap();
     assert!(before < nested && nested < fence(&b, &["x"]).await.unwrap());
 }
+
+/// Whichever lines the waiters start in, the one segment that comes free serves them all.
+pub async fn no_waiter_stays_behind_a_stuck_segment(Pair { a, b }: Pair) {
+    let _stuck = a.lock_all(["k:0", "k:2"]).acquire().await.unwrap();
+    let (freed, count) = (a.lock("k:1").acquire().await.unwrap(), Racy::default());
+    let waiter = |number| {
+        let (lock, count) = (b.lock("k").segments(0..3).wait_forever(), &count);
+        async move {
+            sleep(ms(10) * number).await;
+            lock.run(count.increment()).await
+        }
+    };
+    tokio::try_join!(try_join_all((0..9).map(waiter)), freed.run(sleep(ms(100)))).unwrap();
+    assert_eq!(count.get(), 9);
+}

@@ -57,6 +57,7 @@ const CASES: &[Case] = cases! {
         reentry::escaped_call_stops,
         kinds::opposite_orders, kinds::all_or_none, kinds::losing_one_key_loses_all,
         kinds::first_key_outlasts_the_wait, kinds::segments_spread, kinds::first_free_segment,
+        kinds::no_waiter_stays_behind_a_stuck_segment,
         kinds::min_hold_keeps_others_out, kinds::max_hold_stops_a_body, kinds::max_hold_releases_a_guard,
         operating::busy_names_the_holder, operating::force_release_wakes, operating::lists_locks,
         operating::background_release, order::release_wakes_the_waiter;

@@ -255,11 +255,12 @@ async fn a_renewal_does_not_shorten_min_hold() {
 async fn segments_report_silence_as_unavailable_within_one_timeout() {
     let (server, proxy) = proxied();
     let client = proxy.client();
-    server.run(&["SET", "k:0", "rival"]);
-    for _ in 0..2 {
-        proxy.set_trap("k:1", Trap::DelayRequest(ms(800)));
+    // Twice, since calls start from each segment in turn.
+    for key in ["first", "second"] {
+        server.run(&["SET", &format!("{key}:0"), "rival"]);
+        proxy.set_trap(&format!("{key}:1"), Trap::DelayRequest(ms(5000)));
         assert_eq!(
-            kind(client.lock("k").segments(0..2).wait(ms(400)).acquire().await),
+            kind(client.lock(key).segments(0..2).wait(ms(400)).acquire().await),
             ErrorKind::Unavailable
         );
         proxy.cut();

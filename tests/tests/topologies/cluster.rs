@@ -78,8 +78,9 @@ async fn follows_failovers_and_a_dead_shard_stalls_no_other() {
     let keys = [0, 1, 2].map(|node| cluster.key_on(node));
     let planned = Contended::on(&cluster.url(), &keys[0], 15_000).await;
     cluster.fail_over(0);
-    planned.hand_over().await;
+    // The old primary holds writes back until it hears of its successor.
     cluster.settle();
+    planned.hand_over().await;
 
     let crashed = Contended::on(&cluster.url(), &keys[1], 15_000).await;
     cluster.nodes[1].kill();

@@ -27,7 +27,8 @@ const STORE: &str = "
     return redis.call('hget', KEYS[1], 'count') or 0";
 
 pub fn all_keys() -> Vec<String> {
-    let others = ["shared", "permits", "segment:0", "segment:1", "segment:2"].map(String::from);
+    let others =
+        ["slow", "shared", "permits", "segment:0", "segment:1", "segment:2"].map(String::from);
     (0..MUTEXES).map(|number| format!("mutex{number}")).chain(others).collect()
 }
 
@@ -85,7 +86,7 @@ pub async fn run(
             if broken {
                 worker.broken_turn(&mut random).await?
             } else {
-                worker.turn(&mut random).await?
+                worker.turn(&mut random, number == 0).await?
             }
         }
         anyhow::Ok(())
@@ -131,8 +132,13 @@ impl Worker {
         }
     }
 
-    async fn turn(&self, random: &mut fastrand::Rng) -> Result<()> {
-        let (lock, keys, limit) = self.choose(random);
+    /// A slow turn is fenced, and long enough that one is under way whenever a fault strikes.
+    async fn turn(&self, random: &mut fastrand::Rng, is_slow: bool) -> Result<()> {
+        let (lock, keys, limit) = if is_slow {
+            (self.client.lock("slow"), vec!["slow".into()], 1)
+        } else {
+            self.choose(random)
+        };
         let lock = lock.ttl(ms(TTL_MS)).renew(random.u8(..20) > 0).retry(ms(30));
         let lock = if random.u8(..8) == 0 { lock.release_in_background() } else { lock };
         // Some calls are cancelled, at whatever point they have reached.
@@ -156,8 +162,11 @@ impl Worker {
         let view = guard.clone();
         let mut lease =
             self.lease(if keys.is_empty() { vec![view.key().into()] } else { keys }, limit);
-        let is_fenced = limit == 1 && self.topology != Topology::Quorum && random.u8(..6) == 0;
-        let length = ms(if random.u16(..4000) == 0 {
+        let is_fenced =
+            limit == 1 && self.topology != Topology::Quorum && (is_slow || random.u8(..6) == 0);
+        let length = ms(if is_slow {
+            TTL_MS / 4
+        } else if random.u16(..4000) == 0 {
             random.u64(..2 * TTL_MS)
         } else {
             u64::from(random.u8(..4) == 0)
