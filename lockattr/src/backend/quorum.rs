@@ -1,10 +1,11 @@
 //! A majority of independent servers, each holding the native format without a queue.
 
-use std::sync::Arc;
+use std::collections::HashMap;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use futures_util::future::join_all;
+use futures_util::future::{Shared, join_all};
 use futures_util::stream::{FuturesUnordered, StreamExt};
 use futures_util::{FutureExt, TryFutureExt};
 use tokio::time::Instant;
@@ -14,7 +15,7 @@ use crate::error::{ErrorKind, LockError, Result};
 use crate::info::LockInfo;
 use crate::lines::Lines;
 use crate::net::{Plan, Reply, Request, parse};
-use crate::util::before;
+use crate::util::{before, locked};
 use crate::{retry, watchdog};
 
 /// How long a split vote waits for the rest, once a majority has answered. They may be frozen.
@@ -26,6 +27,15 @@ pub(crate) struct Quorum {
     lagging: Vec<AtomicBool>,
     /// A key's releases are announced on this, then the key.
     channels: String,
+    /// By key and token serial, the attempts that are neither undone nor released.
+    attempts: Mutex<HashMap<(Key, u64), Attempt>>,
+}
+
+/// Outlives its grant, which needs only a majority: a release on another connection can overtake
+/// the request to a slower server.
+struct Attempt {
+    ballots: Vec<Shared<Pending<'static, Answer>>>,
+    ttl: Duration,
 }
 
 struct Votes<T> {
@@ -45,7 +55,8 @@ impl Quorum {
             Arc::new(Native::over(net, prefix, client, Instant::now()))
         };
         let lagging = plans.iter().map(|_| AtomicBool::new(false)).collect();
-        Self { lagging, servers: plans.into_iter().map(server).collect(), channels }
+        let servers = plans.into_iter().map(server).collect();
+        Self { lagging, servers, channels, attempts: Mutex::default() }
     }
 
     fn majority(&self) -> usize {
@@ -120,12 +131,15 @@ impl Quorum {
             server.net.send_detached(request).map(|reply| reply::answer(reply?)).boxed().shared()
         };
         let ballots = self.each(ask);
+        let attempt = Attempt { ballots: ballots.clone().collect(), ttl: terms.ttl };
+        locked(&self.attempts).insert((ticket.key.clone(), ticket.token.serial), attempt);
         let mut votes = self
             .poll(ballots.clone(), |answer| matches!(answer, Answer::Granted), Some(STRAGGLERS))
             .await;
         if votes.yes.len() >= self.majority() {
             return Ok(Answer::Granted);
         }
+        self.take_attempt(ticket);
         let undo = |(server, ballot): (&Arc<Native>, _)| {
             // Follows the attempt on the same connection. Nobody is woken: nothing was freed.
             let request = server.releasing(ticket, Duration::ZERO);
@@ -134,7 +148,8 @@ impl Quorum {
             } else {
                 request
             });
-            finish_undoing(server.clone(), ticket.clone(), terms.ttl, ballot, first)
+            let first = first.map(was_held);
+            finish_undoing(server.clone(), ticket.clone(), terms.ttl, Duration::ZERO, ballot, first)
         };
         watchdog::runtime()?.spawn(join_all(self.servers.iter().zip(ballots).map(undo)));
         let answered = votes.yes.len() + votes.no.len();
@@ -142,24 +157,51 @@ impl Quorum {
         votes.no.pop().filter(|_| is_busy).ok_or_else(|| self.too_few(&votes))
     }
 
+    fn take_attempt(&self, ticket: &Ticket) -> Option<Attempt> {
+        locked(&self.attempts).remove(&(ticket.key.clone(), ticket.token.serial))
+    }
+
+    /// Sees `releases` through on the servers that have yet to answer the ticket's attempt.
+    fn follow_stragglers(
+        &self,
+        ticket: &Ticket,
+        delay: Duration,
+        releases: impl Iterator<Item = Shared<Pending<'static, bool>>>,
+    ) -> Result<()> {
+        let Some(Attempt { ballots, ttl }) = self.take_attempt(ticket) else { return Ok(()) };
+        for ((server, ballot), release) in self.servers.iter().zip(ballots).zip(releases) {
+            if ballot.clone().now_or_never().is_none() {
+                let (server, ticket) = (server.clone(), ticket.clone());
+                watchdog::runtime()?
+                    .spawn(finish_undoing(server, ticket, ttl, delay, ballot, release));
+            }
+        }
+        Ok(())
+    }
+
     fn announce(&self, server: &Native, key: &str) {
         server.net.post(Request::command("PUBLISH", &self.channel(key).into()).arg(""));
     }
 }
 
-/// A server that stalls can grant an attempt long after it failed, and nobody else knows its token.
+fn was_held(release: Result<Reply>) -> Result<bool> {
+    parse(release?.value)
+}
+
+/// A server that stalls can grant an attempt long after it is over, and nobody else knows its token.
 async fn finish_undoing(
     server: Arc<Native>,
     ticket: Ticket,
     ttl: Duration,
+    delay: Duration,
     attempt: impl Future<Output = Result<Answer>>,
-    first_release: impl Future<Output = Result<Reply>>,
+    first_release: impl Future<Output = Result<bool>>,
 ) {
     let may_hold = attempt
         .await
         .map_or_else(|error| error.is_in_doubt(), |answer| matches!(answer, Answer::Granted));
-    if may_hold && first_release.await.is_err() {
-        retry::within(ttl, || server.release(&ticket, Duration::ZERO)).await;
+    if may_hold && !matches!(first_release.await, Ok(true)) {
+        retry::within(ttl, || server.release(&ticket, delay)).await;
     }
 }
 
@@ -197,11 +239,12 @@ impl Backend for Quorum {
         Box::pin(async move {
             let ask = |server| {
                 let request = Native::releasing(server, ticket, delay);
-                let reply = server.net.send(request);
+                let reply = server.net.send_detached(request);
                 self.announce(server, &ticket.key);
-                reply.map(|reply| parse::<bool>(reply?.value)).shared()
+                reply.map(was_held).boxed().shared()
             };
             let ballots = self.each(ask);
+            self.follow_stragglers(ticket, delay, ballots.clone())?;
             let votes = self.poll(ballots.clone(), |held| *held, Some(STRAGGLERS)).await;
             // The process may end next, so the rest get a moment too, unless they wasted the last one.
             let grace = Instant::now() + STRAGGLERS;

@@ -1,7 +1,7 @@
 use std::time::Duration;
 
 use lockattr::{Client, ErrorKind, Protocol};
-use lockattr_tests::{Racy, Server, eventually, kind, ms, soon};
+use lockattr_tests::{Proxy, Racy, Server, Trap, eventually, kind, ms, soon};
 
 #[tokio::test(flavor = "multi_thread")]
 async fn a_frozen_or_dead_minority_is_never_waited_for() {
@@ -89,4 +89,19 @@ async fn an_attempt_granted_late_by_a_stalled_majority_is_undone() {
         "nothing is left",
         servers.iter().all(|server| server.calls("set") > 1 && server.keys().is_empty())
     );
+}
+
+#[tokio::test]
+async fn a_release_that_overtakes_its_attempt_leaves_nothing() {
+    let servers = [(); 3].map(|()| Server::start());
+    let slow = Proxy::to(servers[2].port);
+    let builder = Client::quorum_builder([servers[0].url(), servers[1].url(), slow.url()]);
+    let client = builder.io_timeout(ms(10_000)).build().unwrap();
+    slow.set_trap("late-key", Trap::DelayRequest(ms(1000)));
+    let guard = client.lock("late-key").acquire().await.unwrap();
+    eventually!("the attempt is held up", slow.is_trap_sprung());
+    // A drop releases over the watchdog's connections.
+    drop(guard);
+    eventually!("the slow server has granted it", servers[2].calls("set") > 0);
+    eventually!("nothing is left", servers.iter().all(|server| server.keys().is_empty()));
 }
