@@ -25,38 +25,22 @@
 #![warn(missing_docs)]
 #![cfg_attr(not(test), warn(clippy::expect_used, clippy::panic, clippy::unwrap_used))]
 
-mod acquire;
+mod api;
 mod backend;
-mod builder;
-mod client;
-mod entry;
-mod error;
-mod guard;
-mod hold;
-mod info;
+mod call;
 mod lease;
-mod lines;
-mod lock;
-mod net;
-mod reentry;
-mod release;
-mod request;
-mod retry;
-mod telemetry;
-mod token;
-mod util;
-mod watchdog;
+mod types;
 
 #[doc(hidden)]
-#[path = "expansion.rs"]
+#[path = "api/expansion.rs"]
 pub mod __private;
 
-pub use builder::{ClientBuilder, Protocol};
-pub use client::{Client, init};
-pub use error::{ErrorKind, LockError};
-pub use guard::Guard;
-pub use info::{Holder, LockInfo};
-pub use lease::Lease;
-pub use lock::Lock;
-#[doc = include_str!("attribute.md")]
+pub use api::builder::{ClientBuilder, Protocol};
+pub use api::client::{Client, init};
+pub use api::guard::Guard;
+pub use api::lease::Lease;
+pub use api::lock::Lock;
+#[doc = include_str!("api/attribute.md")]
 pub use lockattr_macros::distributed_lock;
+pub use types::error::{ErrorKind, LockError};
+pub use types::info::{Holder, LockInfo};

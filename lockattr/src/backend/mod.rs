@@ -3,27 +3,24 @@
 //! Every request is about one key and is safe to send twice. None waits for a rival or retries
 //! after a failure in transit: the callers own the deadlines. Wake-ups go to the client's `Lines`.
 
+pub(crate) mod lines;
 mod memory;
-#[cfg(test)]
-mod model_test;
-mod native;
-mod quorum;
-mod redisson;
-mod reply;
+pub(crate) mod redis;
+pub(crate) mod retry;
 
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use futures_util::future::BoxFuture;
 
-use crate::error::Result;
-use crate::info::{Holder, LockInfo};
-use crate::token::Token;
+use crate::types::error::Result;
+use crate::types::info::{Holder, LockInfo};
+use crate::types::token::Token;
 
 pub(crate) use memory::Memory;
-pub(crate) use native::Native;
-pub(crate) use quorum::Quorum;
-pub(crate) use redisson::Redisson;
+pub(crate) use redis::native::Native;
+pub(crate) use redis::quorum::Quorum;
+pub(crate) use redis::redisson::Redisson;
 
 pub(crate) type Pending<'a, T> = BoxFuture<'a, Result<T>>;
 

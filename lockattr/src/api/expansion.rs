@@ -1,0 +1,146 @@
+//! What the attribute's expansion calls. Not part of the API: the macro crate is pinned to this
+//! exact version.
+
+#![allow(missing_docs, clippy::new_without_default)]
+
+use std::fmt::{Display, Write};
+use std::marker::PhantomData;
+
+use futures_util::future::BoxFuture;
+
+pub use crate::call::entry::{Entry, Outcome};
+pub use crate::types::telemetry::Site;
+use crate::{Client, ErrorKind, Lease, Lock, LockError};
+
+pub struct Keys {
+    written: Vec<String>,
+    failed: bool,
+}
+
+impl Keys {
+    pub fn new() -> Self {
+        Self { written: Vec::new(), failed: false }
+    }
+
+    pub fn push(&mut self, pieces: &[&dyn Display]) {
+        let mut key = String::with_capacity(48);
+        self.failed |= pieces.iter().any(|piece| write!(key, "{piece}").is_err());
+        self.written.push(key);
+    }
+}
+
+pub fn lock(site: &'static Site, client: Option<&Client>, keys: Keys) -> Lock {
+    let client = if keys.failed {
+        Err(LockError::invalid("a value in the key failed to display itself"))
+    } else {
+        client.map_or_else(crate::api::client::default, Ok).cloned()
+    };
+    Lock::new(client, site, keys.written)
+}
+
+pub fn enter(lock: Option<Lock>) -> impl Future<Output = Result<Entry, LockError>> {
+    let entering = lock.map(Lock::enter);
+    async move {
+        match entering {
+            Some(entering) => Ok(entering.await?.0),
+            None => Ok(Entry::unlocked()),
+        }
+    }
+}
+
+pub fn enter_with_lease(lock: Lock) -> BoxFuture<'static, Result<(Entry, Lease), LockError>> {
+    lock.enter()
+}
+
+/// Carries the function's return type into its body, without spelling it.
+pub struct Returns<R>(PhantomData<fn() -> R>);
+
+impl<R> Returns<R> {
+    pub fn new() -> Self {
+        Self(PhantomData)
+    }
+
+    pub fn never(self) -> Option<R> {
+        None
+    }
+}
+
+impl<R> Clone for Returns<R> {
+    fn clone(&self) -> Self {
+        *self
+    }
+}
+
+impl<R> Copy for Returns<R> {}
+
+#[diagnostic::on_unimplemented(
+    message = "`#[distributed_lock]` cannot report a lock failure as `{Self}`",
+    label = "needs an error type that implements `From<LockError>`, or `on_error`",
+    note = "either return a `Result<T, E>` where `E: From<lockattr::LockError>`",
+    note = "or add `on_error = |error| ...` to turn the failure into a value"
+)]
+pub trait LockResult {
+    fn from_lock_error(error: LockError) -> Self;
+    fn is_error(&self) -> bool;
+}
+
+#[diagnostic::do_not_recommend]
+impl<T, E: From<LockError>> LockResult for Result<T, E> {
+    fn from_lock_error(error: LockError) -> Self {
+        Err(error.into())
+    }
+
+    fn is_error(&self) -> bool {
+        self.is_err()
+    }
+}
+
+pub fn into_result<R: LockResult>(outcome: Outcome<R>) -> R {
+    keep_own_error(outcome, R::is_error).unwrap_or_else(R::from_lock_error)
+}
+
+pub fn handle<R>(
+    outcome: Outcome<R>,
+    is_error: impl FnOnce(&R) -> bool,
+    on_error: impl FnOnce(LockError) -> R,
+) -> R {
+    keep_own_error(outcome, is_error).unwrap_or_else(|error| {
+        if error.kind() != ErrorKind::Busy {
+            tracing::warn!(key = error.key(), %error, "lock failure passed to `on_error`");
+        }
+        on_error(error)
+    })
+}
+
+fn keep_own_error<R>(
+    outcome: Outcome<R>,
+    is_error: impl FnOnce(&R) -> bool,
+) -> Result<R, LockError> {
+    match outcome {
+        Outcome::Unprotected(value, error) => {
+            if is_error(&value) {
+                Ok(value)
+            } else {
+                Err(error)
+            }
+        }
+        outcome => outcome.into_value(),
+    }
+}
+
+/// Tells whether a value of any type is an `Err`: an inherent method wins over a trait's.
+pub struct Peek<'a, R>(pub &'a R);
+
+impl<T, E> Peek<'_, Result<T, E>> {
+    pub fn is_error(&self) -> bool {
+        self.0.is_err()
+    }
+}
+
+pub trait NotResult {
+    fn is_error(&self) -> bool {
+        false
+    }
+}
+
+impl<R> NotResult for Peek<'_, R> {}

@@ -1,0 +1,241 @@
+//! Routes keys to the shards of a cluster.
+//!
+//! The redis crate's cluster client replays requests unseen, has no timeout for one shard, and
+//! forgets a channel whose slot moves. A lock must know of each, so only routing is done here, over
+//! the same connections as for a single server.
+
+use std::collections::HashMap;
+use std::pin::pin;
+use std::sync::{Arc, Mutex, Once, Weak};
+use std::time::Duration;
+
+use futures_util::future::{BoxFuture, select_ok};
+use redis::Value;
+use tokio::sync::Notify;
+use tokio::time::{sleep, timeout};
+
+use super::node::Node;
+use super::plan::{Acks, Context};
+use super::url::Address;
+use super::{Request, Topology, parse, slot};
+use crate::lease::watchdog;
+use crate::types::error::{LockError, Result};
+use crate::types::util::locked;
+
+/// The least and the most time between two readings of the slot map.
+const REFRESH: [Duration; 2] = [Duration::from_millis(50), Duration::from_millis(500)];
+
+/// How long one node has to give the map before all are asked.
+const ONE_NODE: Duration = Duration::from_millis(100);
+
+pub(super) struct Cluster {
+    seeds: Vec<Address>,
+    context: Arc<Context>,
+    view: Mutex<View>,
+    stale: Arc<Notify>,
+    refreshed: Notify,
+    started: Once,
+}
+
+#[derive(Default)]
+struct View {
+    /// Seeds, primaries and replicas: any of them may be the last that answers.
+    nodes: HashMap<Address, Arc<Node>>,
+    /// First slot, last slot and owner, sorted.
+    ranges: Vec<(u16, u16, Arc<Node>)>,
+    /// Redirects since `ranges` was read.
+    moved: HashMap<u16, Arc<Node>>,
+    names: HashMap<u16, Arc<str>>,
+    failure: Option<LockError>,
+}
+
+struct Shard {
+    slots: (u16, u16),
+    primary: Address,
+    replicas: Vec<Address>,
+    connected_replicas: usize,
+}
+
+impl View {
+    fn node(&mut self, address: Address, context: &Arc<Context>) -> Arc<Node> {
+        self.nodes
+            .entry(address)
+            .or_insert_with_key(|address| Node::new(address.clone(), context))
+            .clone()
+    }
+}
+
+/// A node that does not know its own host name leaves it out.
+fn address(host: &str, port: u16, asked: &Node) -> Address {
+    match asked.address() {
+        Address::Tcp(own, _) if host.is_empty() || host == "?" => Address::Tcp(own.clone(), port),
+        _ => Address::Tcp(host.trim_matches(['[', ']']).into(), port),
+    }
+}
+
+impl Cluster {
+    pub(super) fn new(seeds: &[Address], context: Arc<Context>) -> Arc<Self> {
+        let mut view = View::default();
+        for seed in seeds {
+            view.node(seed.clone(), &context);
+        }
+        Arc::new(Self {
+            seeds: seeds.into(),
+            context,
+            view: Mutex::new(view),
+            stale: Arc::default(),
+            refreshed: Notify::new(),
+            started: Once::new(),
+        })
+    }
+
+    async fn ask(&self, node: &Node) -> Result<Vec<Shard>> {
+        let request = |what: &str| Request::command("CLUSTER", &what.into());
+        let ranges: Vec<Vec<Value>> = node.ask(request("SLOTS")).await?;
+        // `SLOTS` lists a dead replica until the cluster agrees that it has failed.
+        let links: String = if self.context.acks == Acks::Connected {
+            node.ask(request("NODES")).await?
+        } else {
+            String::new()
+        };
+        let is_connected = |id: &str| {
+            links.lines().any(|line| {
+                line.starts_with(id) && line.contains(" connected") && !line.contains("fail?")
+            })
+        };
+
+        let mut shards = Vec::new();
+        for range in ranges {
+            let mut fields = range.into_iter();
+            let mut bound = || parse::<u16>(fields.next().unwrap_or(Value::Nil));
+            let slots = (bound()?, bound()?);
+            let mut members = Vec::new();
+            for member in fields {
+                let known = parse::<Vec<Value>>(member)?.into_iter().take(3).collect();
+                let (host, port, id): (Option<String>, u16, String) = parse(Value::Array(known))?;
+                members.push((address(&host.unwrap_or_default(), port, node), is_connected(&id)));
+            }
+            if let Some(((primary, _), replicas)) = members.split_first() {
+                shards.push(Shard {
+                    slots,
+                    primary: primary.clone(),
+                    connected_replicas: replicas
+                        .iter()
+                        .filter(|(_, is_connected)| *is_connected)
+                        .count(),
+                    replicas: replicas.iter().map(|(address, _)| address.clone()).collect(),
+                });
+            }
+        }
+        if shards.is_empty() {
+            Err(LockError::unavailable(format!("{} knows of no slots", node.address())))
+        } else {
+            Ok(shards)
+        }
+    }
+
+    async fn refresh(&self) {
+        let mut nodes: Vec<Arc<Node>> = locked(&self.view).nodes.values().cloned().collect();
+        fastrand::shuffle(&mut nodes);
+        let Some(first) = nodes.first() else { return };
+        let shards = match timeout(ONE_NODE, self.ask(first)).await {
+            Ok(Ok(shards)) => Ok(shards),
+            _ => select_ok(nodes.iter().map(|node| Box::pin(self.ask(node))))
+                .await
+                .map(|(shards, _)| shards),
+        };
+        let mut view = locked(&self.view);
+        view.failure = shards.as_ref().err().cloned();
+        if let Ok(mut shards) = shards {
+            shards.sort_by_key(|shard| shard.slots);
+            let is_member = |address: &Address| {
+                shards
+                    .iter()
+                    .any(|shard| shard.primary == *address || shard.replicas.contains(address))
+            };
+            view.nodes.retain(|address, _| self.seeds.contains(address) || is_member(address));
+            view.moved.clear();
+            view.ranges.clear();
+            for Shard { slots: (first, last), primary, replicas, connected_replicas } in shards {
+                for replica in replicas {
+                    view.node(replica, &self.context);
+                }
+                let owner = view.node(primary, &self.context);
+                owner.expect_replicas(connected_replicas);
+                view.ranges.push((first, last, owner));
+            }
+        }
+        self.refreshed.notify_waiters();
+    }
+}
+
+/// Ends with the client.
+async fn watch(topology: Weak<Cluster>, stale: Arc<Notify>) {
+    while let Some(topology) = topology.upgrade() {
+        topology.refresh().await;
+        drop(topology);
+        sleep(REFRESH[0]).await;
+        let _ = timeout(REFRESH[1], stale.notified()).await;
+    }
+}
+
+impl Topology for Arc<Cluster> {
+    fn route(&self, key: &str) -> Option<Arc<Node>> {
+        let (slot, view) = (slot::of(key), locked(&self.view));
+        let range = view.ranges.get(view.ranges.partition_point(|(_, last, _)| *last < slot));
+        let owner = range.filter(|(first, ..)| *first <= slot).map(|(.., owner)| owner);
+        view.moved.get(&slot).or(owner).cloned()
+    }
+
+    fn primaries(&self) -> Vec<Arc<Node>> {
+        let view = locked(&self.view);
+        let owns_slots =
+            |node: &&Arc<Node>| view.ranges.iter().any(|(.., owner)| Arc::ptr_eq(owner, node));
+        view.nodes.values().filter(owns_slots).cloned().collect()
+    }
+
+    fn discover(&self) -> BoxFuture<'_, Result<()>> {
+        Box::pin(async {
+            let runtime = watchdog::runtime()?;
+            let refreshed = pin!(self.refreshed.notified());
+            self.started
+                .call_once(|| drop(runtime.spawn(watch(Arc::downgrade(self), self.stale.clone()))));
+            if locked(&self.view).ranges.is_empty() {
+                self.suspect();
+                refreshed.await;
+            }
+            let view = locked(&self.view);
+            let failure = view.failure.as_ref().filter(|_| view.ranges.is_empty());
+            failure.map_or(Ok(()), |error| Err(LockError::new(error.kind(), error.cause())))
+        })
+    }
+
+    fn suspect(&self) {
+        self.stale.notify_one();
+    }
+
+    fn follow(&self, from: &Node, key: &str, to: &str, for_good: bool) -> Result<Arc<Node>> {
+        let target = to
+            .rsplit_once(':')
+            .and_then(|(host, port)| Some(address(host, port.parse().ok()?, from)));
+        let target = target.ok_or_else(|| {
+            LockError::unavailable(format!("{} redirected to {to:?}", from.address()))
+        })?;
+        let mut view = locked(&self.view);
+        let node = view.node(target, &self.context);
+        if for_good {
+            view.moved.insert(slot::of(key), node.clone());
+        }
+        Ok(node)
+    }
+
+    /// One client has one `base`, so the slot alone finds a name again.
+    fn beside(&self, key: &str, base: &Arc<str>) -> Arc<str> {
+        let slot = slot::of(key);
+        locked(&self.view)
+            .names
+            .entry(slot)
+            .or_insert_with(|| slot::name_in(slot, base).into())
+            .clone()
+    }
+}

@@ -1,0 +1,212 @@
+//! Gets a request to the server that owns its key. Knows nothing of locks.
+//!
+//! A request is sent again here only when it is certain not to have run, as after a redirect. Any
+//! other failure goes to the caller, marked in doubt if the server may have carried it out.
+
+mod batch;
+#[cfg(feature = "cluster")]
+mod cluster;
+mod dial;
+mod failure;
+mod link;
+mod node;
+mod plan;
+mod relay;
+mod request;
+#[cfg(feature = "sentinel")]
+mod sentinel;
+#[cfg(feature = "cluster")]
+mod slot;
+#[cfg(feature = "tls")]
+mod tls;
+mod url;
+
+use std::borrow::Borrow;
+use std::sync::Arc;
+
+use futures_util::future::{BoxFuture, try_join_all};
+use redis::{FromRedisValue, Value};
+
+use crate::types::error::{LockError, Result};
+use failure::Detour;
+use node::Node;
+pub(crate) use plan::{Credentials, Plan, Settings};
+pub(crate) use request::{Reply, Request, Script};
+
+/// Enough for a slot that moves twice under one request.
+const MAX_DETOURS: usize = 6;
+
+/// Which server owns a key.
+trait Topology: Send + Sync {
+    /// `None` until `discover` has succeeded.
+    fn route(&self, key: &str) -> Option<Arc<Node>>;
+
+    fn primaries(&self) -> Vec<Arc<Node>>;
+
+    fn discover(&self) -> BoxFuture<'_, Result<()>> {
+        Box::pin(std::future::ready(Ok(())))
+    }
+
+    /// A request failed, so the routes may be stale.
+    fn suspect(&self) {}
+
+    /// The node that a redirect names. `for_good` makes it the owner of the key's slot.
+    fn follow(&self, from: &Node, _key: &str, _to: &str, _for_good: bool) -> Result<Arc<Node>> {
+        let cause = format!("{} is part of a cluster: use a redis+cluster:// URL", from.address());
+        Err(LockError::config(cause))
+    }
+
+    /// A name that starts with `base`, and lives with `key` whatever is appended to it.
+    fn beside(&self, _key: &str, base: &Arc<str>) -> Arc<str> {
+        base.clone()
+    }
+}
+
+impl Topology for Arc<Node> {
+    fn route(&self, _key: &str) -> Option<Arc<Node>> {
+        Some(self.clone())
+    }
+
+    fn primaries(&self) -> Vec<Arc<Node>> {
+        vec![self.clone()]
+    }
+}
+
+#[derive(Clone)]
+pub(crate) struct Net {
+    topology: Arc<dyn Topology>,
+    is_cluster: bool,
+}
+
+impl Net {
+    /// The request is on its way before the future is polled, if its route is known. So requests
+    /// from one task to one server leave in order.
+    pub(crate) fn send(&self, request: Request) -> impl Future<Output = Result<Reply>> {
+        Self::deliver(self, request)
+    }
+
+    /// As `send`, for a reply that is awaited elsewhere.
+    pub(crate) fn send_detached(
+        &self,
+        request: Request,
+    ) -> impl Future<Output = Result<Reply>> + use<> {
+        Self::deliver(self.clone(), request)
+    }
+
+    fn deliver<N: Borrow<Self>>(net: N, request: Request) -> impl Future<Output = Result<Reply>> {
+        let mut state = match net.borrow().topology.route(&request.key) {
+            Some(node) => Ok((node.submit(request), node)),
+            None => Err(Box::new(request)),
+        };
+        async move {
+            let net = net.borrow();
+            let mut detours = 0;
+            loop {
+                let (sent, node) = match state {
+                    Ok(sent) => sent,
+                    Err(request) => {
+                        let node = net.discover(&request.key).await?;
+                        (node.submit(*request), node)
+                    }
+                };
+                let (mut request, detour) = match sent.await {
+                    Ok(reply) => return Ok(reply),
+                    Err(failure) => {
+                        failure.into_detour().inspect_err(|_| net.topology.suspect())?
+                    }
+                };
+                net.topology.suspect();
+                detours += 1;
+                state = match detour {
+                    Detour::Reconnect(error) if detours > 2 => return Err(error),
+                    Detour::Reconnect(_) => Err(request),
+                    Detour::Redirect { .. } if detours > MAX_DETOURS => {
+                        return Err(LockError::unavailable(
+                            "the cluster keeps redirecting the request",
+                        ));
+                    }
+                    Detour::Redirect { to, for_good } => {
+                        let next = net.topology.follow(&node, &request.key, &to, for_good)?;
+                        request.asking = !for_good;
+                        Ok((next.submit(*request), next))
+                    }
+                };
+            }
+        }
+    }
+
+    /// Sends without waiting for the outcome.
+    pub(crate) fn post(&self, request: Request) {
+        drop(self.send(request.even_if_abandoned()));
+    }
+
+    async fn discover(&self, key: &str) -> Result<Arc<Node>> {
+        self.topology.discover().await?;
+        self.topology
+            .route(key)
+            .ok_or_else(|| LockError::unavailable("no server owns the key's slot"))
+    }
+
+    pub(crate) fn beside(&self, key: &str, base: &Arc<str>) -> Arc<str> {
+        self.topology.beside(key, base)
+    }
+
+    /// Tells a script whether to publish within the shard.
+    pub(crate) fn sharding(&self) -> &'static str {
+        if self.is_cluster { "sharded" } else { "" }
+    }
+
+    pub(crate) fn is_listening(&self, key: &str, channel: &str) -> bool {
+        self.topology.route(key).is_some_and(|node| node.is_listening(channel))
+    }
+
+    pub(crate) async fn ping(&self) -> Result<()> {
+        self.topology.discover().await?;
+        let nodes = self.topology.primaries();
+        try_join_all(
+            nodes
+                .iter()
+                .map(|node| node.ask::<Value>(Request::command("PING", &"lockattr".into()))),
+        )
+        .await?;
+        Ok(())
+    }
+
+    pub(crate) async fn scan(&self, prefix: &str, redis_type: &'static str) -> Result<Scan> {
+        self.topology.discover().await?;
+        let escape = |c| "*?[]\\".contains(c).then_some('\\').into_iter().chain([c]);
+        let pattern = prefix.chars().flat_map(escape).chain(['*']).collect();
+        Ok(Scan { nodes: self.topology.primaries(), cursor: 0, pattern, redis_type })
+    }
+}
+
+/// A `SCAN` of every primary in turn.
+pub(crate) struct Scan {
+    nodes: Vec<Arc<Node>>,
+    cursor: u64,
+    pattern: String,
+    redis_type: &'static str,
+}
+
+impl Scan {
+    pub(crate) async fn next_page(&mut self) -> Result<Option<Vec<Arc<str>>>> {
+        let Some(node) = self.nodes.last() else { return Ok(None) };
+        let request = Request::command("SCAN", &self.cursor.to_string().into())
+            .arg("MATCH")
+            .arg(self.pattern.clone());
+        let (cursor, keys): (u64, Vec<Vec<u8>>) =
+            node.ask(request.arg("COUNT").arg(1000).arg("TYPE").arg(self.redis_type)).await?;
+        self.cursor = cursor;
+        if cursor == 0 {
+            self.nodes.pop();
+        }
+        Ok(Some(
+            keys.into_iter().filter_map(|key| String::from_utf8(key).ok()).map(Arc::from).collect(),
+        ))
+    }
+}
+
+pub(crate) fn parse<T: FromRedisValue>(value: Value) -> Result<T> {
+    T::from_redis_value(value)
+        .map_err(|_| LockError::unavailable("Redis gave a reply of an unexpected shape").in_doubt())
+}

@@ -1,0 +1,168 @@
+//! A request and its reply.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use redis::{Cmd, Value};
+
+use crate::types::error::Result;
+
+pub(crate) struct Script {
+    pub(super) source: &'static str,
+    pub(super) hash: String,
+}
+
+impl Script {
+    pub(crate) fn new(source: &'static str) -> Self {
+        Self { source, hash: redis::Script::new(source).get_hash().to_owned() }
+    }
+}
+
+#[derive(Clone, Copy)]
+pub(super) enum Operation {
+    Command(&'static str),
+    Script(&'static Script),
+}
+
+#[derive(PartialEq)]
+pub(crate) enum Arg {
+    Word(&'static str),
+    Text(Arc<str>),
+    Number(u64),
+}
+
+pub(crate) struct Request {
+    pub(super) operation: Operation,
+    /// A script's one key, or a command's first argument.
+    pub(super) key: Arc<str>,
+    pub(super) args: Vec<Arg>,
+    /// How many leading arguments it shares with the requests that it can be merged with.
+    pub(super) shared: Option<usize>,
+    pub(super) channel: Option<String>,
+    pub(super) patience: Option<Duration>,
+    pub(super) replicated: bool,
+    pub(super) even_if_abandoned: bool,
+    /// It follows an `ASK` redirect.
+    pub(super) asking: bool,
+    /// The server has said that it lacks the script.
+    pub(super) needs_source: bool,
+}
+
+pub(crate) struct Reply {
+    pub(crate) value: Value,
+    /// Whether enough replicas have what the request wrote.
+    pub(crate) replicated: Result<()>,
+}
+
+impl Request {
+    pub(crate) fn command(name: &'static str, first: &Arc<str>) -> Self {
+        Self::new(Operation::Command(name), first)
+    }
+
+    pub(crate) fn script(script: &'static Script, key: &Arc<str>) -> Self {
+        Self::new(Operation::Script(script), key)
+    }
+
+    fn new(operation: Operation, key: &Arc<str>) -> Self {
+        Self {
+            operation,
+            key: key.clone(),
+            args: Vec::with_capacity(8),
+            shared: None,
+            channel: None,
+            patience: None,
+            replicated: false,
+            even_if_abandoned: false,
+            asking: false,
+            needs_source: false,
+        }
+    }
+
+    pub(crate) fn arg(mut self, arg: impl Into<Arg>) -> Self {
+        self.args.push(arg.into());
+        self
+    }
+
+    /// The script takes many keys, then the arguments so far, then each key's further arguments.
+    /// It answers with one value for each key. The request may move ahead of others in its batch.
+    pub(crate) fn mergeable(mut self) -> Self {
+        self.shared = Some(self.args.len());
+        self
+    }
+
+    /// Subscribes to `channel` first, if the connection has not yet and the server allows it.
+    pub(crate) fn listening(mut self, channel: String) -> Self {
+        self.channel = Some(channel);
+        self
+    }
+
+    /// Avoids a connection that has owed a reply for this long.
+    pub(crate) fn patience(mut self, patience: Duration) -> Self {
+        self.patience = Some(patience.max(Duration::from_millis(50)));
+        self
+    }
+
+    /// Waits for the replicas, where the client is set to.
+    pub(crate) fn replicated(mut self) -> Self {
+        self.replicated = true;
+        self
+    }
+
+    /// By default a request that has not left yet is dropped with its future.
+    pub(crate) fn even_if_abandoned(mut self) -> Self {
+        self.even_if_abandoned = true;
+        self
+    }
+
+    pub(super) fn merges_with(&self, other: &Self) -> bool {
+        let (Operation::Script(ours), Operation::Script(theirs)) =
+            (self.operation, other.operation)
+        else {
+            return false;
+        };
+        let same_start = |shared| self.args[..shared] == other.args[..shared];
+        std::ptr::eq(ours, theirs)
+            && self.shared == other.shared
+            && self.shared.is_some_and(same_start)
+    }
+}
+
+impl Arg {
+    pub(super) fn write(&self, command: &mut Cmd) {
+        match self {
+            Self::Word(word) => command.arg(word),
+            Self::Text(text) => command.arg(&**text),
+            Self::Number(number) => command.arg(number),
+        };
+    }
+}
+
+impl From<&'static str> for Arg {
+    fn from(word: &'static str) -> Self {
+        Self::Word(word)
+    }
+}
+
+impl From<Arc<str>> for Arg {
+    fn from(text: Arc<str>) -> Self {
+        Self::Text(text)
+    }
+}
+
+impl From<&Arc<str>> for Arg {
+    fn from(text: &Arc<str>) -> Self {
+        Self::Text(text.clone())
+    }
+}
+
+impl From<String> for Arg {
+    fn from(text: String) -> Self {
+        Self::Text(text.into())
+    }
+}
+
+impl From<u64> for Arg {
+    fn from(number: u64) -> Self {
+        Self::Number(number)
+    }
+}

@@ -1,0 +1,4 @@
+pub(crate) mod acquire;
+pub(crate) mod entry;
+pub(crate) mod reentry;
+pub(crate) mod request;

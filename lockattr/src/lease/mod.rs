@@ -1,0 +1,3 @@
+pub(crate) mod hold;
+pub(crate) mod release;
+pub(crate) mod watchdog;

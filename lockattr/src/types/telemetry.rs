@@ -1,0 +1,62 @@
+//! Events and metrics for a lock's life. All is at debug level while all is well.
+
+use std::time::Duration;
+
+use crate::types::error::{ErrorKind, LockError};
+
+/// The code that asks for a lock.
+pub struct Site {
+    /// The annotated function's path, which goes into its tokens.
+    pub function: &'static str,
+    /// The label for metrics: unlike keys, templates are few.
+    pub template: &'static str,
+}
+
+impl Site {
+    /// Computed keys have no template, and must not become labels themselves.
+    pub(crate) const BUILDER: Self = Self { function: "", template: "(builder)" };
+
+    pub(crate) fn acquired(&self, key: &str, waited: Duration) {
+        tracing::debug!(key, template = self.template, ?waited, "lock acquired");
+        #[cfg(feature = "metrics")]
+        {
+            metrics::histogram!("lockattr_wait_seconds", "key" => self.template).record(waited);
+            metrics::gauge!("lockattr_held", "key" => self.template).increment(1);
+        }
+    }
+
+    pub(crate) fn refused(&self, error: &LockError, waited: Duration) {
+        tracing::debug!(key = error.key(), template = self.template, ?waited, %error, "lock not acquired");
+        #[cfg(feature = "metrics")]
+        {
+            metrics::histogram!("lockattr_wait_seconds", "key" => self.template).record(waited);
+            self.count(Some(error.kind()));
+        }
+    }
+
+    pub(crate) fn released(&self, key: &str, held: Duration, failure: Option<ErrorKind>) {
+        tracing::debug!(key, template = self.template, ?held, ?failure, "lock released");
+        #[cfg(feature = "metrics")]
+        {
+            metrics::histogram!("lockattr_hold_seconds", "key" => self.template).record(held);
+            metrics::gauge!("lockattr_held", "key" => self.template).decrement(1);
+            self.count(failure);
+        }
+    }
+
+    #[cfg(feature = "metrics")]
+    fn count(&self, failure: Option<ErrorKind>) {
+        let outcome = match failure {
+            None => "ok",
+            Some(ErrorKind::Busy) => "busy",
+            Some(ErrorKind::Unavailable) => "unavailable",
+            Some(ErrorKind::Config) => "config",
+            Some(ErrorKind::InvalidInput) => "invalid_input",
+            Some(ErrorKind::Deadlock) => "deadlock",
+            Some(ErrorKind::Lost) => "lost",
+            Some(ErrorKind::HeldTooLong) => "held_too_long",
+        };
+        metrics::counter!("lockattr_outcomes_total", "key" => self.template, "outcome" => outcome)
+            .increment(1);
+    }
+}
