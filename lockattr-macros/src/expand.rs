@@ -13,38 +13,36 @@
 //! }
 //! ```
 
-use proc_macro2::{Span, TokenStream, TokenTree};
-use quote::{ToTokens, format_ident, quote, quote_spanned};
+use proc_macro2::{Span, TokenStream};
+use quote::{ToTokens, quote, quote_spanned};
 use syn::ext::IdentExt;
 use syn::spanned::Spanned;
-use syn::{Error, FnArg, Ident, Pat, Signature, parse_quote};
+use syn::{Error, Ident, Signature, parse_quote};
 
 use crate::check::Key;
-use crate::function::{Binding, Function, parameter_bindings};
+use crate::function::{Binding, Function, pattern_bindings};
+use crate::hygiene::{code, local, local_at, mentions};
 use crate::options::{Options, Time};
+use crate::parameters::Parameters;
 use crate::template::{Piece, Step};
 
-/// `quote!` with hygienic locals.
-macro_rules! code {
-    ($($tokens:tt)*) => { quote_spanned!(Span::mixed_site()=> $($tokens)*) };
-}
-
 pub(crate) fn locked(options: &Options, keys: &[Key], function: &Function) -> TokenStream {
-    let mut signature = function.signature.clone();
     let Some(boxed) = &function.boxed else {
-        name_wildcards(&mut signature);
-        let body = call(options, keys, function, &captures(options, &signature), &function.body);
-        return item(function, &signature, &body);
+        let parameters = Parameters::moved(options, function);
+        let body = call(options, keys, function, &parameters, &function.body);
+        return item(function, &parameters.signature, &body);
     };
     let (before, pin, patterns) = (&boxed.before, &boxed.pin, &boxed.patterns);
-    let call = call(options, keys, function, &TokenStream::new(), &boxed.body);
+    let call = call(options, keys, function, &Parameters::untouched(function), &boxed.body);
+    let bindings = patterns.iter().flat_map(|local| pattern_bindings(&local.pat, &local.attrs));
+    let writes = bindings.filter_map(|binding| Binding::touch(&binding));
     // A boxed future learns its output too late for `?` in the body, unless it is told.
+    let value = local("value");
     let hint = function.output().filter(|output| !mentions(output.to_token_stream(), "impl")).map(|output| {
-        code!(if let ::core::option::Option::Some(value) = ::core::option::Option::None::<#output> { return value; })
+        code!(if let ::core::option::Option::Some(#value) = ::core::option::Option::None::<#output> { return #value; })
     });
-    let body =
-        code!(#(#before)* #pin(async move { #hint #(#[allow(unused_mut)] #patterns)* #call }));
-    item(function, &signature, &body)
+    let body = code!(#(#before)* #pin(async move { #hint #(#patterns)* #(#writes)* #call }));
+    item(function, &function.signature, &body)
 }
 
 /// The error, and the function without its lock, so that editors and callers still see it.
@@ -65,81 +63,56 @@ fn item(function: &Function, signature: &Signature, body: &TokenStream) -> Token
     tokens
 }
 
-/// A `_` parameter cannot be captured, and would drop out of turn.
-fn name_wildcards(signature: &mut Signature) {
-    for (index, parameter) in signature.inputs.iter_mut().enumerate() {
-        if let FnArg::Typed(typed) = parameter
-            && let Pat::Wild(_) = *typed.pat
-        {
-            let name = format_ident!("_unnamed{index}", span = Span::mixed_site());
-            *typed.pat = parse_quote!(#name);
-        }
-    }
-}
-
-/// Moves every parameter into the body, so that it drops before the release. Captures drop in the
-/// order of their first mention, and parameters last first. What `on_error` names stays outside.
-fn captures(options: &Options, signature: &Signature) -> TokenStream {
-    let handler = options.on_error.to_token_stream();
-    parameter_bindings(signature)
-        .into_iter()
-        .rev()
-        .filter(|binding| !mentions(handler.clone(), &binding.name.to_string()))
-        .map(|Binding { name, cfg }| code!(#(#cfg)* #[allow(clippy::used_underscore_binding)] let _ = &#name;))
-        .collect()
-}
-
-fn mentions(tokens: TokenStream, word: &str) -> bool {
-    tokens.into_iter().any(|token| match token {
-        TokenTree::Ident(name) => name == word,
-        TokenTree::Group(group) => mentions(group.stream(), word),
-        _ => false,
-    })
-}
-
 fn call(
     options: &Options,
     keys: &[Key],
     function: &Function,
-    captures: &TokenStream,
+    parameters: &Parameters,
     body: &TokenStream,
 ) -> TokenStream {
+    let [returns, value, entering, outcome, entry, lease, error, future, is_wanted] =
+        ["returns", "value", "entering", "outcome", "entry", "lease", "error", "body", "is_wanted"]
+            .map(local);
     let library = options.library.clone().unwrap_or_else(|| parse_quote!(::lockattr));
     let private = code!(#library::__private);
     let lock = lock(options, keys, function, &private);
-    let wanted = match &options.when {
+    let wanted = parameters.evaluate(match &options.when {
         Some(when) => code!({
-            let wanted: bool = #when;
-            if wanted { ::core::option::Option::Some(#lock) } else { ::core::option::Option::None }
+            let #is_wanted: ::core::primitive::bool = #when;
+            if #is_wanted { ::core::option::Option::Some(#lock) } else { ::core::option::Option::None }
         }),
         None => code!(::core::option::Option::Some(#lock)),
-    };
-    let (enter, lease, guard) = match &options.guard {
+    });
+    let (enter, entered, guard) = match &options.guard {
         Some(guard) => (
-            code!(#private::enter_with_lease(#lock)),
-            code!((mut entry, lease)),
-            code!(let #guard: &#library::Lease = &lease;),
+            code!(#private::enter_with_lease(#wanted)),
+            code!((mut #entry, #lease)),
+            code!(let #guard: &#library::Lease = &#lease;),
         ),
-        None => (code!(#private::enter(#wanted)), code!(mut entry), code!()),
+        None => (code!(#private::enter(#wanted)), code!(mut #entry), code!()),
     };
+    let Parameters { outside, inside, .. } = parameters;
     let finish = finish(options, function, &private);
-    // The two returns that never happen give the body the function's return type before rustc
-    // reads it, so that `?` and coercions work as they do without the attribute.
+    // This return never happens. It gives the body the function's return type before rustc reads
+    // it, so that `?` and coercions work as they do without the attribute.
+    let hint =
+        code!(if let ::core::option::Option::Some(#value) = #returns.never() { return #value; });
     code! {
-        let returns = #private::Returns::new();
-        if let ::core::option::Option::Some(value) = returns.never() { return value; }
-        let entering = #enter;
-        let outcome = match entering.await {
-            ::core::result::Result::Ok(#lease) => {
-                let body = ::core::option::Option::Some(async move {
-                    if let ::core::option::Option::Some(value) = returns.never() { return value; }
-                    #captures
+        let #returns = #private::Returns::new();
+        #hint
+        #outside
+        let #entering = #enter;
+        let #outcome = match #entering.await {
+            ::core::result::Result::Ok(#entered) => {
+                let #future = ::core::option::Option::Some(async move {
+                    #hint
+                    #inside
                     #guard
                     { #body }
                 });
-                entry.run(::core::pin::pin!(body)).await
+                #private::Entry::run(&mut #entry, ::core::pin::pin!(#future)).await
             }
-            ::core::result::Result::Err(error) => #private::Outcome::Failed(error),
+            ::core::result::Result::Err(#error) => #private::Outcome::Failed(#error),
         };
         #finish
     }
@@ -147,15 +120,14 @@ fn call(
 
 fn finish(options: &Options, function: &Function, private: &TokenStream) -> TokenStream {
     if let Some(handler) = &options.on_error {
+        let [outcome, value] = ["outcome", "value"].map(local);
         return code! {
-            #[allow(unused_imports)]
-            use #private::NotResult as _;
-            #private::handle(outcome, |value| #private::Peek(value).is_error(), #handler)
+            #private::handle(#outcome, |#value| #private::Peek(#value).__lockattr_is_error(), #handler)
         };
     }
     // An unsuitable return type is reported at the return type.
     let at = function.output().map_or_else(|| function.signature.ident.span(), Spanned::span);
-    let outcome = Ident::new("outcome", Span::mixed_site().located_at(at));
+    let outcome = local_at("outcome", at);
     code!(#private::into_result(#outcome))
 }
 
@@ -172,6 +144,7 @@ fn lock(
         || code!(::core::option::Option::None),
         |client| code!(::core::option::Option::Some(&(#client))),
     );
+    let list = local("keys");
     let pushes = keys.iter().map(|key| push_keys(key, private));
 
     let mut setters = TokenStream::new();
@@ -200,7 +173,7 @@ fn lock(
                 template: #template,
             },
             #client,
-            { let mut keys = #private::Keys::new(); #(#pushes)* keys },
+            { let mut #list = #private::Keys::new(); #(#pushes)* #list },
         ) #setters
     }
 }
@@ -224,7 +197,8 @@ fn push_keys(key: &Key, private: &TokenStream) -> TokenStream {
         Piece::Value(placeholder) => access(key.parameter(placeholder), &placeholder.steps, at),
     });
     let values: Vec<_> = values.map(|value| quote_spanned!(at=> &#value)).collect();
-    let mut tokens = code!(#private::Keys::push(&mut keys, &[#(#values),*]););
+    let keys = local("keys");
+    let mut tokens = code!(#private::Keys::push(&mut #keys, &[#(#values),*]););
     if let Some(deepest) = key.deepest() {
         let loops = deepest.loops().iter().enumerate().filter(|(_, step)| **step == Step::Each);
         for (index, _) in loops.rev() {
@@ -244,7 +218,7 @@ fn access(root: Option<&Ident>, steps: &[Step], at: Span) -> TokenStream {
         root
     });
     steps.iter().enumerate().fold(root.to_token_stream(), |base, (position, step)| match step {
-        Step::Each => format_ident!("item{position}", span = at).into_token_stream(),
+        Step::Each => local_at(&format!("item{position}"), at).into_token_stream(),
         Step::Field(name) => {
             let name = Ident::new_raw(name, at);
             quote_spanned!(at=> #base.#name)

@@ -1,12 +1,14 @@
 //! Parses the annotated function and finds its parameters and its async body.
 
 use proc_macro2::TokenStream;
-use quote::{ToTokens, quote};
+use quote::ToTokens;
 use syn::parse::{Parse, ParseStream, Parser};
 use syn::{
     Attribute, Block, Error, Expr, FnArg, GenericArgument, Ident, Pat, PathArguments, Result,
     ReturnType, Signature, Stmt, Type, TypeParamBound, Visibility, token,
 };
+
+use crate::hygiene::code;
 
 pub(crate) struct Function {
     pub(crate) attributes: Vec<Attribute>,
@@ -34,7 +36,45 @@ pub(crate) struct Boxed {
 pub(crate) struct Binding {
     /// The original token, which carries the hygiene needed to refer to it.
     pub(crate) name: Ident,
-    pub(crate) cfg: Vec<Attribute>,
+    cfg: Vec<Attribute>,
+    is_mut: bool,
+}
+
+impl Binding {
+    pub(crate) fn is_silenced(&self) -> bool {
+        self.name.to_string().starts_with('_')
+    }
+
+    /// A statement that captures it, and counts as a use.
+    pub(crate) fn mention(&self) -> TokenStream {
+        let Self { name, cfg, .. } = self;
+        let allow = self.is_silenced().then(|| code!(#[allow(clippy::used_underscore_binding)]));
+        code!(#(#cfg)* #allow let _ = &#name;)
+    }
+
+    /// A statement that counts as a use of its `mut`, if it has one.
+    pub(crate) fn touch(&self) -> Option<TokenStream> {
+        let Self { name, cfg, .. } = self;
+        self.is_mut.then(|| code!(#(#cfg)* let _ = &mut #name;))
+    }
+
+    /// Statements that move it into a local of the same name.
+    pub(crate) fn rebind(&self) -> TokenStream {
+        let Self { name, cfg, .. } = self;
+        let allow = self.is_silenced().then(|| code!(#[allow(clippy::used_underscore_binding)]));
+        let (mutability, mention) = (self.is_mut.then(|| code!(mut)), self.mention());
+        code!(#(#cfg)* #allow let #mutability #name = ::core::convert::identity(#name); #mention)
+    }
+}
+
+pub(crate) fn cfgs(attributes: &[Attribute]) -> Vec<Attribute> {
+    attributes.iter().filter(|attribute| attribute.path().is_ident("cfg")).cloned().collect()
+}
+
+pub(crate) fn pattern_bindings(pattern: &Pat, attributes: &[Attribute]) -> Vec<Binding> {
+    let mut found = Vec::new();
+    collect(pattern, attributes, &mut found);
+    found
 }
 
 impl Parse for Function {
@@ -86,6 +126,7 @@ pub(crate) fn parameter_bindings(signature: &Signature) -> Vec<Binding> {
                 found.push(Binding {
                     name: Ident::new("self", receiver.self_token.span),
                     cfg: Vec::new(),
+                    is_mut: false,
                 });
             }
             FnArg::Typed(typed) => collect(&typed.pat, &typed.attrs, &mut found),
@@ -97,8 +138,8 @@ pub(crate) fn parameter_bindings(signature: &Signature) -> Vec<Binding> {
 fn collect(pattern: &Pat, attributes: &[Attribute], found: &mut Vec<Binding>) {
     let inner: Vec<&Pat> = match pattern {
         Pat::Ident(binding) => {
-            let cfg = attributes.iter().filter(|a| a.path().is_ident("cfg")).cloned().collect();
-            found.push(Binding { name: binding.ident.clone(), cfg });
+            let is_mut = binding.mutability.is_some() && binding.by_ref.is_none();
+            found.push(Binding { name: binding.ident.clone(), cfg: cfgs(attributes), is_mut });
             binding.subpat.iter().map(|(_, inner)| &**inner).collect()
         }
         Pat::Or(cases) => cases.cases.iter().take(1).collect(),
@@ -132,16 +173,16 @@ fn boxed(body: TokenStream) -> Option<Boxed> {
         match statement {
             Stmt::Local(local) if destructures_parameter(local) => {
                 // Rebinding in the pattern's place keeps the order of drops.
-                let mut bound = Vec::new();
-                collect(&local.pat, &local.attrs, &mut bound);
-                for Binding { name, cfg } in bound {
-                    body.extend(quote!(#(#cfg)* #[allow(unused_mut, unused_variables, clippy::redundant_locals)] let mut #name = #name;));
-                }
+                let bindings = pattern_bindings(&local.pat, &local.attrs);
+                body.extend(bindings.iter().map(Binding::rebind));
                 patterns.push(local.clone());
             }
             // The key may be the parameter's only user.
             Stmt::Local(local) if rebinds_parameter(local) => {
-                body.extend(quote!(#[allow(unused_variables)] #local))
+                local.to_tokens(&mut body);
+                body.extend(
+                    pattern_bindings(&local.pat, &local.attrs).iter().map(Binding::mention),
+                );
             }
             other => other.to_tokens(&mut body),
         }

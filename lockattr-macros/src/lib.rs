@@ -1,13 +1,15 @@
 //! The `#[distributed_lock]` attribute. Depend on `lockattr`, which re-exports and documents it.
 //!
-//! The stages are parse (`options`, `function`), check (`check`) and expand (`expand`). The
+//! The stages are parse (`options`, `function`), check (`check`) and expand (`expand`, `parameters`). The
 //! expansion is a thin call into the library and holds no locking logic.
 
 mod check;
 mod duration;
 mod expand;
 mod function;
+mod hygiene;
 mod options;
+mod parameters;
 mod suggest;
 mod template;
 

@@ -32,7 +32,7 @@ mod lease;
 mod types;
 
 #[doc(hidden)]
-#[path = "api/expansion.rs"]
+#[path = "expansion.rs"]
 pub mod __private;
 
 pub use api::builder::{ClientBuilder, Protocol};

@@ -2,6 +2,7 @@
 
 #![warn(clippy::pedantic)]
 
+mod hygiene;
 mod keys;
 mod options;
 mod shapes;

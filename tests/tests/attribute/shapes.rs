@@ -218,12 +218,12 @@ async fn written_by_a_macro_and_hygienic() {
     assert_eq!(clashing(1, 2, [3], 4, 5).await.unwrap(), "h:1231245");
 }
 
-/// Records its drop, and whether the lock was still held.
-struct Noisy<'a>(char, &'a RefCell<String>, &'a Client);
+/// Records its drop, and whether a key was still held.
+struct Noisy<'a>(char, &'a RefCell<String>, &'a str);
 
 impl Drop for Noisy<'_> {
     fn drop(&mut self) {
-        let is_held = self.2.inspect("d").now_or_never().unwrap().unwrap().is_some();
+        let is_held = LOCKS.inspect(self.2).now_or_never().unwrap().unwrap().is_some();
         self.1.borrow_mut().push(if is_held { self.0.to_ascii_uppercase() } else { self.0 });
     }
 }
@@ -248,10 +248,51 @@ both!(plain, locked #[distributed_lock(key = "d", client = LOCKS)]);
 async fn parameters_drop_in_their_usual_order_and_before_the_release() {
     for hang in [false, true] {
         let log = RefCell::default();
-        let new = |name| Noisy(name, &log, &LOCKS);
+        let new = |name| Noisy(name, &log, "d");
         new('s').plain(new('a'), new('b'), (new('c'), new('d')), new('e'), hang).now_or_never();
         let expected = log.take().to_uppercase();
         new('s').locked(new('a'), new('b'), (new('c'), new('d')), new('e'), hang).now_or_never();
+        assert_eq!(log.take(), expected);
+    }
+}
+
+struct Parts<'a> {
+    named: Noisy<'a>,
+    _rest: Noisy<'a>,
+}
+
+macro_rules! both_with_patterns {
+    ($($name:ident $(#[$attribute:meta])? $id:ident),+) => {$(
+        $(#[$attribute])?
+        async fn $name(
+            _first: Noisy<'_>,
+            (_, _y, $id): (Noisy<'_>, Noisy<'_>, u8),
+            mut plain: Noisy<'_>,
+            Parts { mut named, .. }: Parts<'_>,
+            [_, .., _z]: [Noisy<'_>; 3],
+            hang: bool,
+        ) -> Result<u8> {
+            std::mem::swap(&mut plain, &mut named);
+            if hang {
+                std::future::pending::<()>().await;
+            }
+            Ok($id)
+        }
+    )+};
+}
+both_with_patterns!(plain_patterns id, locked_patterns #[distributed_lock(key = "d<id>", client = LOCKS, when = id == 1)] id);
+
+#[tokio::test]
+async fn the_unnamed_parts_of_a_pattern_drop_in_their_turn() {
+    for hang in [false, true] {
+        let log = RefCell::default();
+        let new = |name| Noisy(name, &log, "d1");
+        let parts = || Parts { named: new('e'), _rest: new('f') };
+        let pair = || (new('b'), new('c'), 1);
+        let list = || ['g', 'h', 'i'].map(new);
+        plain_patterns(new('a'), pair(), new('d'), parts(), list(), hang).now_or_never();
+        let expected = log.take().to_uppercase();
+        locked_patterns(new('a'), pair(), new('d'), parts(), list(), hang).now_or_never();
         assert_eq!(log.take(), expected);
     }
 }

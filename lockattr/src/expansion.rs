@@ -48,8 +48,14 @@ pub fn enter(lock: Option<Lock>) -> impl Future<Output = Result<Entry, LockError
     }
 }
 
-pub fn enter_with_lease(lock: Lock) -> BoxFuture<'static, Result<(Entry, Lease), LockError>> {
-    lock.enter()
+/// `guard` excludes `when`, so the expansion always gives a lock.
+pub fn enter_with_lease(
+    lock: Option<Lock>,
+) -> BoxFuture<'static, Result<(Entry, Lease), LockError>> {
+    lock.map_or_else(
+        || Box::pin(async { Err(LockError::invalid("there is no lock")) }) as _,
+        Lock::enter,
+    )
 }
 
 /// Carries the function's return type into its body, without spelling it.
@@ -128,19 +134,27 @@ fn keep_own_error<R>(
     }
 }
 
-/// Tells whether a value of any type is an `Err`: an inherent method wins over a trait's.
+/// Tells whether a value of any type is an `Err`: its own method wins over that of its target.
 pub struct Peek<'a, R>(pub &'a R);
 
 impl<T, E> Peek<'_, Result<T, E>> {
-    pub fn is_error(&self) -> bool {
+    pub fn __lockattr_is_error(&self) -> bool {
         self.0.is_err()
     }
 }
 
-pub trait NotResult {
-    fn is_error(&self) -> bool {
-        false
+impl<R> std::ops::Deref for Peek<'_, R> {
+    type Target = NotResult;
+
+    fn deref(&self) -> &NotResult {
+        &NotResult
     }
 }
 
-impl<R> NotResult for Peek<'_, R> {}
+pub struct NotResult;
+
+impl NotResult {
+    pub fn __lockattr_is_error(&self) -> bool {
+        false
+    }
+}
