@@ -8,7 +8,7 @@ use std::marker::PhantomData;
 
 use futures_util::future::BoxFuture;
 
-pub use crate::call::entry::{Entry, Outcome};
+pub use crate::call::{Entry, Outcome};
 pub use crate::types::telemetry::Site;
 use crate::{Client, ErrorKind, Lease, Lock, LockError};
 
@@ -33,7 +33,7 @@ pub fn lock(site: &'static Site, client: Option<&Client>, keys: Keys) -> Lock {
     let client = if keys.failed {
         Err(LockError::invalid("a value in the key failed to display itself"))
     } else {
-        client.map_or_else(crate::api::client::default, Ok).cloned()
+        client.map_or_else(crate::api::default_client, Ok).cloned()
     };
     Lock::new(client, site, keys.written)
 }
@@ -112,7 +112,10 @@ pub fn handle<R>(
 ) -> R {
     keep_own_error(outcome, is_error).unwrap_or_else(|error| {
         if error.kind() != ErrorKind::Busy {
-            tracing::warn!(key = error.key(), %error, "lock failure passed to `on_error`");
+            let error = error.clone();
+            crate::env::report(move || {
+                tracing::warn!(key = error.key(), %error, "lock failure passed to `on_error`");
+            });
         }
         on_error(error)
     })

@@ -28,6 +28,7 @@
 mod api;
 mod backend;
 mod call;
+mod env;
 mod lease;
 mod types;
 
@@ -35,11 +36,9 @@ mod types;
 #[path = "expansion.rs"]
 pub mod __private;
 
-pub use api::builder::{ClientBuilder, Protocol};
-pub use api::client::{Client, init};
-pub use api::guard::Guard;
-pub use api::lease::Lease;
-pub use api::lock::Lock;
+pub use api::{Client, ClientBuilder, Guard, Lock, init};
+pub use backend::Protocol;
+pub use lease::Lease;
 #[doc = include_str!("api/attribute.md")]
 pub use lockattr_macros::distributed_lock;
 pub use types::error::{ErrorKind, LockError};

@@ -1,26 +1,19 @@
-//! The client, and the default client.
+//! The client.
 
 use std::fmt;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 
 use futures_util::{StreamExt, TryStreamExt, stream};
-use once_cell::sync::OnceCell;
-use tokio::time::Instant;
+use tokio::time::{Instant, sleep};
 
-use crate::api::builder::ClientBuilder;
-use crate::api::lock::Lock;
-use crate::backend::lines::Lines;
+use super::{ClientBuilder, Lock};
 use crate::backend::retry;
-use crate::backend::{Backend, Key, Kind};
-use crate::call::request::check_key;
-use crate::lease::release::Releases;
+use crate::call::Core;
+use crate::env;
 use crate::types::error::{LockError, Result};
 use crate::types::info::LockInfo;
 use crate::types::telemetry::Site;
-use crate::types::token::Mint;
-use crate::types::util::{after, before, require_runtime};
 
 /// Where locks live. It is cheap to clone, and works from any number of runtimes.
 ///
@@ -34,35 +27,7 @@ use crate::types::util::{after, before, require_runtime};
 /// | `rediss://`, `rediss+sentinel://`, `rediss+cluster://` | also `tls` |
 #[derive(Clone)]
 pub struct Client {
-    pub(crate) core: Arc<Core>,
-}
-
-pub(crate) struct Core {
-    pub(crate) backend: Box<dyn Backend>,
-    pub(crate) kind: Kind,
-    pub(crate) lines: Arc<Lines>,
-    pub(crate) mint: Mint,
-    pub(crate) releases: Releases,
-    pub(crate) prefix: String,
-    pub(crate) io_timeout: Duration,
-    pub(crate) default_ttl: Duration,
-    pub(crate) default_wait: Duration,
-    pub(crate) segment_turn: AtomicUsize,
-}
-
-impl Core {
-    pub(crate) fn full(&self, key: &str) -> Result<Key> {
-        check_key(key)?;
-        Ok(if self.prefix.is_empty() { key.into() } else { [&self.prefix, key].concat().into() })
-    }
-
-    pub(crate) fn short<'a>(&self, key: &'a str) -> &'a str {
-        key.get(self.prefix.len()..).unwrap_or(key)
-    }
-
-    pub(crate) fn next_segment(&self) -> usize {
-        self.segment_turn.fetch_add(1, Ordering::Relaxed)
-    }
+    pub(super) core: Arc<Core>,
 }
 
 impl Client {
@@ -118,17 +83,23 @@ impl Client {
     ///
     /// `Unavailable` or `Config`.
     pub async fn ping(&self) -> Result<(), LockError> {
-        require_runtime()?;
-        retry::once(|| self.core.backend.ping()).await
+        env::runtime()?;
+        retry::once(|| self.core.backend().clone().ping()).await
     }
 
-    /// Waits for the releases that are under way, for at most five I/O timeouts. Call it before the
-    /// process exits. Locks that are still held stay held, and the client stays usable.
+    /// Waits for the releases that are under way or being repeated, for at most five I/O timeouts.
+    /// Call it before the process exits. Locks that are still held stay held, and the client stays usable.
     pub async fn shutdown(&self) {
-        let deadline =
-            require_runtime().ok().and_then(|_| after(Instant::now(), self.core.io_timeout * 5));
-        if before(deadline, self.core.releases.finished()).await.is_none() {
-            tracing::warn!("some lock releases are unconfirmed; those locks end at their `ttl`");
+        let backend = self.core.backend();
+        let patience =
+            backend.io_timeout().filter(|_| env::runtime().is_ok()).unwrap_or_default() * 5;
+        let deadline = Instant::now() + patience;
+        while !backend.is_settled() {
+            if deadline <= Instant::now() {
+                let warning = "some lock releases are unconfirmed; those locks end at their `ttl`";
+                return env::report(move || tracing::warn!("{warning}"));
+            }
+            sleep(Duration::from_millis(2)).await;
         }
     }
 
@@ -139,8 +110,8 @@ impl Client {
     /// `Unavailable`, `Config`, or `InvalidInput` for a bad key.
     pub async fn inspect(&self, key: impl AsRef<str>) -> Result<Option<LockInfo>, LockError> {
         let (key, core) = (key.as_ref(), &self.core);
-        let full = require_runtime().and_then(|_| core.full(key))?;
-        let info = retry::once(|| core.backend.inspect(&full))
+        let full = env::runtime().and_then(|_| core.prefix().full(key))?;
+        let info = retry::once(|| core.backend().inspect(&full))
             .await
             .map_err(|error| error.for_key(key))?;
         Ok(info.map(|info| LockInfo { key: key.into(), ..info }))
@@ -152,14 +123,14 @@ impl Client {
     ///
     /// `Unavailable` or `Config`.
     pub async fn list(&self) -> Result<Vec<LockInfo>, LockError> {
-        require_runtime()?;
-        let mut keys = retry::once(|| self.core.backend.keys(&self.core.prefix)).await?;
+        env::runtime()?;
+        let mut keys = retry::once(|| self.core.backend().keys()).await?;
         keys.sort_unstable();
         keys.dedup();
         let names: Vec<String> = keys
             .iter()
-            .map(|key| self.core.short(key).to_owned())
-            .filter(|name| check_key(name).is_ok())
+            .map(|key| self.core.prefix().short(key).to_owned())
+            .filter(|name| self.core.prefix().full(name).is_ok())
             .collect();
         let found: Vec<_> =
             stream::iter(names).map(|name| self.inspect(name)).buffered(256).try_collect().await?;
@@ -176,15 +147,16 @@ impl Client {
     /// After `Unavailable`, inspect before you try again: a repeat could remove the next holder.
     pub async fn force_release(&self, key: impl AsRef<str>) -> Result<bool, LockError> {
         let key = key.as_ref();
-        let full = self.core.full(key)?;
+        let full = self.core.prefix().full(key)?;
         // This request is never repeated, so the connection is tried first.
         let forcing = async {
             self.inspect(key).await?;
-            self.core.backend.force_release(&full).await
+            self.core.backend().force_release(&full).await
         };
         let released = forcing.await.map_err(|error| error.for_key(key))?;
         if released {
-            tracing::warn!(key, "lock released by force");
+            let key = key.to_owned();
+            env::report(move || tracing::warn!(key, "lock released by force"));
         }
         Ok(released)
     }
@@ -192,32 +164,8 @@ impl Client {
 
 impl fmt::Debug for Client {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Client").field("prefix", &self.core.prefix).finish_non_exhaustive()
+        f.debug_struct("Client")
+            .field("prefix", &self.core.prefix().as_str())
+            .finish_non_exhaustive()
     }
-}
-
-static DEFAULT: OnceCell<Client> = OnceCell::new();
-
-/// Sets the client that the attribute uses when it has no `client` option. Without this call, that
-/// is the one that the environment variable `LOCKATTR_URL` names.
-///
-/// # Errors
-///
-/// `Config` if there already is a default client: two would not exclude each other.
-pub fn init(client: Client) -> Result<(), LockError> {
-    DEFAULT.set(client).map_err(|_| {
-        LockError::config("the default client is already set, by an earlier `init` or by a call that read LOCKATTR_URL")
-    })
-}
-
-pub(crate) fn default<'a>() -> Result<&'a Client> {
-    DEFAULT.get_or_try_init(|| {
-        match std::env::var_os("LOCKATTR_URL").filter(|url| !url.is_empty()) {
-            Some(url) => Client::open(&url.to_string_lossy())
-                .map_err(|error| LockError::config(format!("LOCKATTR_URL: {}", error.cause()))),
-            None => Err(LockError::config(
-                "there is no client: call `lockattr::init`, or set LOCKATTR_URL",
-            )),
-        }
-    })
 }

@@ -4,53 +4,27 @@ use std::fmt;
 use std::ops::Deref;
 use std::pin::pin;
 
-use crate::api::lease::Lease;
-use crate::backend::Kind;
-use crate::call::entry::Entry;
-use crate::lease::hold::{Hold, Phase};
-use crate::lease::release::{self, Tenure};
-use crate::lease::watchdog;
-use crate::types::error::{ErrorKind, LockError};
-use crate::types::util::require_runtime;
+use crate::call::Entry;
+use crate::lease::{Check, Keeper, Lease};
+use crate::types::error::LockError;
 
 /// A held lock, renewed until it is released or dropped. It derefs to its [`Lease`].
 ///
 /// A guard cannot stop your code when the lock is lost. Use [`run`](Self::run) for that, or watch
 /// [`Lease::lost`].
 ///
-/// Dropping it releases in the background. Outside a runtime, or in one that is shutting down, the
-/// drop waits for that release, for at most one I/O timeout.
+/// Dropping it releases in the background. Outside a runtime the drop waits for that release, and a
+/// runtime that shuts down waits for all of its own, for at most one I/O timeout.
 #[must_use = "dropping the guard releases the lock"]
 pub struct Guard {
     lease: Lease,
-    tenure: Tenure,
+    keeper: Keeper,
 }
 
 impl Guard {
-    pub(crate) fn new(tenure: Tenure, lease: Lease) -> Self {
-        // The caller's runtime may go idle, but in memory only its clock counts.
-        let runtime = || {
-            if tenure.0.core.kind == Kind::Memory {
-                require_runtime()
-            } else {
-                watchdog::runtime().cloned()
-            }
-        };
-        if tenure.0.policy.max_hold.is_some()
-            && let Ok(runtime) = runtime()
-        {
-            let hold = tenure.0.clone();
-            runtime.spawn(async move {
-                hold.until_fails(Hold::check).await;
-                let overran =
-                    hold.check().is_err_and(|error| error.kind() == ErrorKind::HeldTooLong);
-                // A running body must be dropped first, and then `run` releases.
-                if overran && hold.state().phase == Phase::Open {
-                    release::abandon(&hold);
-                }
-            });
-        }
-        Self { lease, tenure }
+    pub(super) fn new(keeper: Keeper, lease: Lease) -> Self {
+        keeper.enforce_max_hold();
+        Self { lease, keeper }
     }
 
     /// Releases the lock, and waits for Redis to confirm, for at most one I/O timeout.
@@ -60,8 +34,8 @@ impl Guard {
     /// `Lost` or `HeldTooLong` if the lease had already ended. `Unavailable` if the release is
     /// unconfirmed; it is then retried in the background.
     pub async fn release(self) -> Result<(), LockError> {
-        let status = self.lease.check(Hold::check);
-        let released = self.tenure.release().await;
+        let status = self.lease.check(Check::Held);
+        let released = self.keeper.release().await;
         status.and(released)
     }
 
@@ -76,7 +50,7 @@ impl Guard {
         let parts = (body, self);
         async move {
             let (body, guard) = { parts };
-            let mut entry = Entry::holding(guard.tenure, guard.lease);
+            let mut entry = Entry::holding(guard.keeper, guard.lease);
             let body = pin!(Some(body));
             entry.run(body).await.into_value()
         }

@@ -6,18 +6,11 @@ use std::time::Duration;
 
 use futures_util::future::BoxFuture;
 
-use crate::api::client::Client;
-use crate::api::guard::Guard;
-use crate::api::lease::Lease;
-use crate::backend::Limit;
-use crate::call::acquire;
-use crate::call::entry::Entry;
-use crate::call::reentry;
-use crate::call::request::{MAX_KEYS, Policy};
+use super::{Client, Guard};
+use crate::call::{self, Entry, MAX_KEYS, Options, Request};
+use crate::lease::Lease;
 use crate::types::error::{LockError, Result};
 use crate::types::telemetry::Site;
-
-const DEFAULT_RETRY: Duration = Duration::from_millis(100);
 
 /// A lock that has not been taken yet, from [`Client::lock`] or [`Client::lock_all`].
 ///
@@ -40,52 +33,28 @@ const DEFAULT_RETRY: Duration = Duration::from_millis(100);
 #[derive(Clone)]
 #[must_use = "nothing is locked until `acquire` or `run` is awaited"]
 pub struct Lock {
-    pub(crate) client: Result<Client>,
-    pub(crate) keys: Vec<String>,
-    pub(crate) ttl: Option<Duration>,
-    pub(crate) wait: Option<Duration>,
-    pub(crate) retry: Duration,
-    pub(crate) read: bool,
-    pub(crate) permits: Option<u32>,
-    pub(crate) segments: Option<Vec<u32>>,
-    /// Its `ttl` and `limit` are filled in last.
-    pub(crate) policy: Policy,
+    client: Result<Client>,
+    options: Options,
 }
 
 impl Lock {
     pub(crate) fn new(client: Result<Client>, site: &'static Site, keys: Vec<String>) -> Self {
-        let policy = Policy {
-            site,
-            ttl: Duration::ZERO,
-            limit: Limit::EXCLUSIVE,
-            min_hold: Duration::ZERO,
-            max_hold: None,
-            renew: true,
-            finish_on_loss: false,
-            release_in_background: false,
-        };
-        Self {
-            client,
-            keys,
-            ttl: None,
-            wait: None,
-            retry: DEFAULT_RETRY,
-            read: false,
-            permits: None,
-            segments: None,
-            policy,
-        }
+        Self { client, options: Options::new(site, keys) }
+    }
+
+    fn request(self) -> Result<Request> {
+        self.options.check(self.client.map(|client| client.core))
     }
 
     /// The lease: how long a dead holder blocks others. From 10 ms to 30 days; 30 s by default.
     pub fn ttl(mut self, ttl: Duration) -> Self {
-        self.ttl = Some(ttl);
+        self.options.ttl = Some(ttl);
         self
     }
 
     /// The bound on the whole acquisition, I/O included; 3 s by default. Zero makes one attempt.
     pub fn wait(mut self, wait: Duration) -> Self {
-        self.wait = Some(wait);
+        self.options.wait = Some(wait);
         self
     }
 
@@ -96,57 +65,57 @@ impl Lock {
 
     /// The longest sleep between attempts when no wake-up arrives; 100 ms by default.
     pub fn retry(mut self, retry: Duration) -> Self {
-        self.retry = retry;
+        self.options.retry = retry;
         self
     }
 
     /// With `false` there is no watchdog, and the lease ends after `ttl`.
     pub fn renew(mut self, renew: bool) -> Self {
-        self.policy.renew = renew;
+        self.options.policy.renew = renew;
         self
     }
 
     /// Stops a body that has held the lock this long, and releases.
     pub fn max_hold(mut self, max_hold: Duration) -> Self {
-        self.policy.max_hold = Some(max_hold);
+        self.options.policy.max_hold = Some(max_hold);
         self
     }
 
     /// Keeps others out this long after the start, even after a release or a crash. `wait` then
     /// defaults to zero.
     pub fn min_hold(mut self, min_hold: Duration) -> Self {
-        self.policy.min_hold = min_hold;
+        self.options.policy.min_hold = min_hold;
         self
     }
 
     /// Shares the key with other readers, and excludes the ordinary lock on it.
     pub fn read(mut self) -> Self {
-        self.read = true;
+        self.options.read = true;
         self
     }
 
     /// Allows this many holders. Where callers disagree, the smallest limit holds.
     pub fn permits(mut self, permits: u32) -> Self {
-        self.permits = Some(permits);
+        self.options.permits = Some(permits);
         self
     }
 
     /// Takes whichever one of `KEY:0`, `KEY:1` and so on is free. [`Lease::segment`] says which.
     pub fn segments(mut self, segments: impl IntoIterator<Item = u32>) -> Self {
-        self.segments = Some(segments.into_iter().take(MAX_KEYS + 1).collect());
+        self.options.segments = Some(segments.into_iter().take(MAX_KEYS + 1).collect());
         self
     }
 
     /// Lets a body run to its end after a loss, as `on_lost = "finish"` does. The call still
     /// reports `Lost`.
     pub fn finish_on_loss(mut self) -> Self {
-        self.policy.finish_on_loss = true;
+        self.options.policy.finish_on_loss = true;
         self
     }
 
     /// Makes `run` return without the release's reply, as `release = "background"` does.
     pub fn release_in_background(mut self) -> Self {
-        self.policy.release_in_background = true;
+        self.options.policy.release_in_background = true;
         self
     }
 
@@ -157,14 +126,8 @@ impl Lock {
     /// `Busy`, `Unavailable`, `Config` or `InvalidInput`; `Deadlock` inside a body that holds one of
     /// the keys.
     pub async fn acquire(self) -> Result<Guard, LockError> {
-        let request = self.request()?;
-        let taking: BoxFuture<_> = Box::pin(async move {
-            reentry::refuse_held(&request).map_err(|error| request.refused(error))?;
-            let (tenure, lease) =
-                acquire::acquire(&request).await.map_err(|error| request.refused(error))?;
-            Ok(Guard::new(tenure, lease))
-        });
-        taking.await
+        let taking: BoxFuture<_> = Box::pin(call::acquire_alone(self.request()?));
+        taking.await.map(|(keeper, lease)| Guard::new(keeper, lease))
     }
 
     /// Runs `body` under the lock, and releases. On a loss the body is dropped. Inside a body that
@@ -184,9 +147,7 @@ impl Lock {
     /// Boxed, so that the caller's future stays small and rustc need not prove ours `Send` again.
     pub(crate) fn enter(self) -> BoxFuture<'static, Result<(Entry, Lease)>> {
         match self.request() {
-            Ok(mut request) => Box::pin(async move {
-                Entry::enter(&mut request).await.map_err(|error| request.refused(error))
-            }),
+            Ok(request) => Box::pin(Entry::enter(request)),
             Err(error) => Box::pin(std::future::ready(Err(error))),
         }
     }
@@ -194,6 +155,6 @@ impl Lock {
 
 impl fmt::Debug for Lock {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Lock").field("keys", &self.keys).finish_non_exhaustive()
+        f.debug_struct("Lock").field("keys", &self.options.keys).finish_non_exhaustive()
     }
 }

@@ -1,5 +1,16 @@
-pub(crate) mod builder;
-pub(crate) mod client;
-pub(crate) mod guard;
-pub(crate) mod lease;
-pub(crate) mod lock;
+//! What users name: the client and its builder, a lock before it is taken, and a guard after.
+//!
+//! These types carry the documentation and collect options. The work is done below, in `call`.
+
+mod builder;
+mod client;
+mod default;
+mod guard;
+mod lock;
+
+pub use builder::ClientBuilder;
+pub use client::Client;
+pub(crate) use default::default_client;
+pub use default::init;
+pub use guard::Guard;
+pub use lock::Lock;

@@ -1,137 +1,129 @@
-//! The interface between the locking logic and a store of locks.
+//! The contract between a call and a place where locks live.
 //!
-//! Every request is about one key and is safe to send twice. None waits for a rival or retries
-//! after a failure in transit: the callers own the deadlines. Wake-ups go to the client's `Lines`.
+//! A call hands the backend a `Bid` for one key. The backend waits, polls and retries as it sees
+//! fit, and answers with a `Claim` or an error. Dropping the bid's future or the claim gives back
+//! whatever it had taken or queued for, however long that takes.
+//!
+//! `memory` keeps locks in the process. `remote` does the waiting and the clean-up for any server,
+//! and asks of it only the requests of a `Store`; `redis` has three of those. `open` picks by URL.
 
-pub(crate) mod lines;
 mod memory;
-pub(crate) mod redis;
+mod open;
+mod redis;
+mod remote;
 pub(crate) mod retry;
+mod settings;
 
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use futures_util::future::BoxFuture;
+use tokio::time::Instant;
 
 use crate::types::error::Result;
-use crate::types::info::{Holder, LockInfo};
+use crate::types::info::LockInfo;
+use crate::types::key::Key;
+use crate::types::options::{Limit, Terms, Wait};
+use crate::types::telemetry::Site;
 use crate::types::token::Token;
+pub(crate) use open::{in_memory, open};
+pub use settings::Protocol;
+pub(crate) use settings::{Credentials, Settings};
 
-pub(crate) use memory::Memory;
-pub(crate) use redis::native::Native;
-pub(crate) use redis::quorum::Quorum;
-pub(crate) use redis::redisson::Redisson;
+pub(crate) type Pending<T> = BoxFuture<'static, Result<T>>;
 
-pub(crate) type Pending<'a, T> = BoxFuture<'a, Result<T>>;
-
-/// A key with the client's prefix.
-pub(crate) type Key = Arc<str>;
-
-/// The most holders that a claimant tolerates, itself included. It is all that tells a mutex, a
-/// semaphore and a reader apart.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) struct Limit(pub(crate) u32);
-
-impl Limit {
-    pub(crate) const EXCLUSIVE: Self = Self(1);
-    pub(crate) const READ: Self = Self(u32::MAX);
-}
-
-#[derive(Clone, Copy)]
-pub(crate) struct Terms {
-    pub(crate) ttl: Duration,
-    pub(crate) limit: Limit,
-    /// The owner keeps the lease alive, so in memory it needs no expiry.
-    pub(crate) renewed: bool,
-}
-
-/// One owner's claim on one key.
+/// A call's request for one key.
 #[derive(Clone)]
-pub(crate) struct Ticket {
+pub(crate) struct Bid {
     pub(crate) key: Key,
+    /// The token to try first. The grant may come with another.
     pub(crate) token: Token,
-    /// Granted by `seize`, so the key most likely still holds the bare token.
-    pub(crate) seized: bool,
-    pub(crate) owner: Weak<dyn Owner>,
+    pub(crate) is_one_of_several: bool,
+    pub(crate) terms: Terms,
+    pub(crate) site: &'static Site,
+    /// When the call began, which for a later key is before the bid.
+    pub(crate) began: Instant,
+    pub(crate) wait: Wait,
+    /// The end of the call's `wait`, which also bounds a bid that makes one attempt.
+    pub(crate) deadline: Option<Instant>,
+    pub(crate) retry: Duration,
+    /// The earlier key that the call last had to wait for. A bid that runs out of time before
+    /// there could be an answer blames that one.
+    pub(crate) delayed_by: Option<Key>,
 }
 
-/// How a backend without renewals tells an owner of a forced release.
+pub(crate) struct Grant {
+    pub(crate) claim: Box<dyn Claim>,
+    pub(crate) token: Token,
+    /// Until when no rival can enter, with at least a third of `ttl` to go. `None` for as long as
+    /// the claim lasts.
+    pub(crate) until: Option<Instant>,
+    pub(crate) has_waited: bool,
+}
+
+/// A key that was granted. Dropping it releases in the background.
+///
+/// In each way of ending it, `keep_until` keeps others out until exactly then.
+pub(crate) trait Claim: Send + Sync {
+    /// Raises the time left to `terms.ttl`. False if the key is no longer held.
+    fn extend(&self, terms: Terms) -> Pending<bool>;
+
+    /// Takes at most one I/O timeout. False if the key was no longer held. After an error, or if
+    /// the future is dropped, the release goes on in the background.
+    fn release(self: Box<Self>, keep_until: Option<Instant>) -> Pending<bool>;
+
+    fn abandon(self: Box<Self>, keep_until: Option<Instant>, reason: Abandoned);
+
+    /// Asks to be told of a forced release, by a backend that needs no renewals to find one.
+    /// False if there has already been one.
+    fn watch(&self, _owner: Weak<dyn Owner>) -> bool {
+        true
+    }
+}
+
+/// Why nobody awaits a release.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Abandoned {
+    /// The call goes on, and its next request should follow this one.
+    InHaste,
+    /// Its guard was dropped.
+    Dropped,
+    /// The call was dropped before its body had ended.
+    CutShort,
+}
+
 pub(crate) trait Owner: Send + Sync {
     fn revoked(&self, key: &Key);
 }
 
-#[derive(Clone)]
-pub(crate) enum Answer {
-    /// For the whole `ttl`, counted from the request.
-    Granted,
-    /// In the queue, behind this holder.
-    Queued(Holder),
-    Refused(Holder),
-}
-
-/// This client's standing on one key.
-pub(crate) struct Standing {
-    pub(crate) queued: usize,
-    /// The serials of its tokens that hold the key.
-    pub(crate) holding: Vec<u64>,
-    pub(crate) holder: Holder,
-}
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Kind {
-    /// Answers at once, on the caller's clock. Needs neither watchdog nor polling.
-    Memory,
-    Native,
-    /// Undoes a failed attempt by releasing it, so each attempt needs a token of its own.
-    Quorum,
-    Redisson,
-}
-
-impl Kind {
-    pub(crate) fn has_queue(self) -> bool {
-        matches!(self, Self::Memory | Self::Native)
-    }
-}
-
 pub(crate) trait Backend: Send + Sync {
-    fn kind(&self) -> Kind;
+    /// Checks that a call with this limit can be served, from the current runtime.
+    fn admit(&self, limit: Limit) -> Result<()>;
 
-    /// Fails with `Config` for a limit that this backend cannot enforce.
-    fn supports(&self, _limit: Limit) -> Result<()> {
-        Ok(())
-    }
+    fn acquire(self: Arc<Self>, bid: Bid) -> Pending<Grant>;
 
-    /// A cheaper `acquire` for an exclusive lock on a free key, if the backend has one.
-    fn seize<'a>(&'a self, _ticket: &'a Ticket, _ttl: Duration) -> Option<Pending<'a, bool>> {
-        None
-    }
+    /// Until when a grant or an extension that was asked for at `from` can be trusted.
+    fn deadline(&self, from: Instant, terms: Terms) -> Option<Instant>;
 
-    /// Grants the key, or restarts the lease of a token that holds it. With `wait`, joins or
-    /// keeps a place in the queue, and listens for wake-ups.
-    fn acquire<'a>(&'a self, ticket: &'a Ticket, terms: Terms, wait: bool) -> Pending<'a, Answer>;
+    /// How long one request may take, if it takes any time.
+    fn io_timeout(&self) -> Option<Duration>;
 
-    /// Keeps this client's places in the queue alive, if the backend expires them.
-    fn check_in<'a>(&'a self, _key: &'a Key) -> Option<Pending<'a, Standing>> {
-        None
-    }
-
-    /// Raises the time left to `terms.ttl`. False if the token does not hold the key.
-    fn renew<'a>(&'a self, ticket: &'a Ticket, terms: Terms) -> Pending<'a, bool>;
-
-    /// Gives up the key or the place in its queue. With a `delay`, the key stays for exactly that
-    /// long instead. False if the token did not hold the key.
-    fn release<'a>(&'a self, ticket: &'a Ticket, delay: Duration) -> Pending<'a, bool>;
+    /// Runs a task on the clock that leases count by.
+    fn spawn(&self, task: BoxFuture<'static, ()>);
 
     /// A number above every one drawn before for any of these keys.
-    fn draw_fence<'a>(&'a self, keys: &'a [Key]) -> Pending<'a, i64>;
+    fn draw_fence(&self, keys: &[Key]) -> Pending<i64>;
 
-    fn inspect<'a>(&'a self, key: &'a Key) -> Pending<'a, Option<LockInfo>>;
+    fn inspect(&self, key: &Key) -> Pending<Option<LockInfo>>;
 
     /// Removes the holders and serves the queue. Fails for a key that is not a lock.
-    fn force_release<'a>(&'a self, key: &'a Key) -> Pending<'a, bool>;
+    fn force_release(&self, key: &Key) -> Pending<bool>;
 
-    /// The keys under `prefix` that hold a lock in this backend's format, perhaps with repeats.
-    fn keys<'a>(&'a self, prefix: &'a str) -> Pending<'a, Vec<Key>>;
+    /// The keys under the client's prefix that hold a lock, perhaps with repeats.
+    fn keys(&self) -> Pending<Vec<Key>>;
 
-    fn ping(&self) -> Pending<'_, ()>;
+    fn ping(self: Arc<Self>) -> Pending<()>;
+
+    /// Whether every release is through, repeats included.
+    fn is_settled(&self) -> bool;
 }

@@ -5,24 +5,20 @@ use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Poll, ready};
 
-use crate::api::lease::Lease;
-use crate::call::acquire::acquire;
-use crate::call::reentry::{Frame, Visit};
-use crate::call::request::Request;
-use crate::lease::hold::{Hold, Phase};
-use crate::lease::release::Tenure;
+use super::acquire::acquire;
+use super::reentry::Frame;
+use super::request::Request;
+use crate::lease::{Check, Keeper, Lease};
 use crate::types::error::{ErrorKind, LockError, Result};
 
 /// The right to run one body. It must outlive that body, since dropping it releases.
-pub struct Entry(Option<Held>);
+pub struct Entry(Option<Locked>);
 
-struct Held {
+struct Locked {
     lease: Lease,
     frame: Arc<Frame>,
-    /// The keys that this call took itself.
-    tenure: Option<Tenure>,
-    /// Its turn at the keys that its callers hold.
-    _visit: Option<Box<Visit>>,
+    /// Of the keys that this call took itself.
+    keeper: Option<Keeper>,
 }
 
 /// How a locked call ended.
@@ -50,36 +46,16 @@ impl Entry {
         Self(None)
     }
 
-    pub(crate) fn holding(tenure: Tenure, lease: Lease) -> Self {
-        let frame = Frame::inside_current();
-        frame.own(&tenure.0);
-        Self(Some(Held { lease, frame, tenure: Some(tenure), _visit: None }))
+    pub(crate) fn holding(keeper: Keeper, lease: Lease) -> Self {
+        let frame = Frame::new(Frame::current(), Some(lease.clone()), Vec::new());
+        Self(Some(Locked { lease, frame, keeper: Some(keeper) }))
     }
 
-    pub(crate) async fn enter(request: &mut Request) -> Result<(Self, Lease)> {
-        let frame = Frame::inside_current();
-        let (visit, shared) = match frame.inherit(request)? {
-            Some((visit, shared)) => (Some(Box::new(visit)), Some(Box::new(shared))),
-            None => (None, None),
-        };
-        if let Some(visit) = &visit {
-            Box::pin(visit.wait_for_turn(request)).await?;
-        }
-        let (tenure, lease) = match shared {
-            Some(shared) if request.keys.is_empty() => (None, *shared),
-            shared => {
-                let (tenure, mut lease) = acquire(request).await?;
-                frame.own(&tenure.0);
-                if let Some(shared) = shared {
-                    lease.others = shared.others.iter().chain([&shared.hold]).cloned().collect();
-                    if shared.key < lease.key {
-                        (lease.key, lease.token) = (shared.key, shared.token);
-                    }
-                }
-                (Some(tenure), lease)
-            }
-        };
-        Ok((Self(Some(Held { lease: lease.clone(), frame, tenure, _visit: visit })), lease))
+    pub(crate) async fn enter(mut request: Request) -> Result<(Self, Lease)> {
+        let entering = Locked::enter(&mut request).await;
+        let locked = entering.map_err(|error| request.refused(error))?;
+        let lease = locked.lease.clone();
+        Ok((Self(Some(locked)), lease))
     }
 
     /// Polls the body while the lease holds, then drops it, then releases.
@@ -90,21 +66,20 @@ impl Entry {
                 None => Outcome::Failed(LockError::invalid("there is no body to run")),
             };
         };
-        if let Some(tenure) = &held.tenure {
-            let mut state = tenure.0.state();
-            state.phase = state.phase.max(Phase::Running);
-        }
+        held.keeper.iter().for_each(Keeper::run);
         let result = held.watch(body.as_mut()).await;
         held.frame.scope(|| body.set(None));
 
         // `max_hold` stops a body. It does not void the work of one that finished under its lease.
         let is_loss = |error: &LockError| error.kind() == ErrorKind::Lost;
-        let mut verdict = held.lease.check(Hold::check_unbroken);
-        match held.tenure.take() {
-            Some(tenure) if tenure.0.policy.release_in_background => tenure.release_in_background(),
-            Some(tenure) => {
+        let mut verdict = held.lease.check(Check::Unbroken);
+        match held.keeper.take() {
+            Some(keeper) if keeper.hold().policy().release_in_background => {
+                keeper.release_in_background()
+            }
+            Some(keeper) => {
                 verdict =
-                    verdict.and(tenure.release().await.err().filter(is_loss).map_or(Ok(()), Err))
+                    verdict.and(keeper.release().await.err().filter(is_loss).map_or(Ok(()), Err))
             }
             None => {}
         }
@@ -116,17 +91,32 @@ impl Entry {
     }
 }
 
-impl Held {
+impl Locked {
+    async fn enter(request: &mut Request) -> Result<Self> {
+        let parent = Frame::current();
+        let turns = match &parent {
+            Some(parent) => Box::pin(parent.inherit(request)).await?,
+            None => Vec::new(),
+        };
+        let (keeper, own) =
+            if request.keys.is_empty() { None } else { Some(acquire(request).await?) }.unzip();
+        let leases = turns.iter().map(|turn| turn.lease().clone()).chain(own.clone());
+        let lease = leases
+            .reduce(Lease::joined)
+            .ok_or_else(|| LockError::invalid("the list of keys is empty"))?;
+        Ok(Self { lease, frame: Frame::new(parent, own, turns), keeper })
+    }
+
     fn watch<F: Future>(
         &self,
         mut body: Pin<&mut Option<F>>,
     ) -> impl Future<Output = Result<F::Output>> {
         // Even `on_lost = "finish"` starts only under a lease.
-        let mut check: fn(&Hold) -> Result<()> = Hold::check;
+        let mut check = Check::Held;
         // Only a body that waits needs to be woken by a loss.
         let mut alarm = None;
         poll_fn(move |cx| {
-            self.lease.check(std::mem::replace(&mut check, Hold::check_body))?;
+            self.lease.check(std::mem::replace(&mut check, Check::MayGoOn))?;
             if let Some(body) = body.as_mut().as_pin_mut()
                 && let Poll::Ready(value) = self.frame.scope(|| body.poll(cx))
             {
@@ -134,7 +124,7 @@ impl Held {
             }
             ready!(
                 alarm
-                    .get_or_insert_with(|| self.lease.until_fails(Hold::check_body))
+                    .get_or_insert_with(|| self.lease.until_fails(Check::MayGoOn))
                     .as_mut()
                     .poll(cx)
             );

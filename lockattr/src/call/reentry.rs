@@ -2,204 +2,244 @@
 //!
 //! While a locked body is being polled, its frame is the current one, so a call that it awaits
 //! finds the holds above it and a spawned task finds none. Calls that share a hold still take turns
-//! at each key, as visitors of the frame that owns it.
+//! at each key. Each takes its `Turn` at the `Gate` of the nearest caller that has the key, and has a
+//! gate of its own for the calls inside it, so the work of entering does not grow with the depth.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::pin::pin;
 use std::sync::{Arc, Mutex, OnceLock};
 
 use tokio::sync::Notify;
 use tokio::time::Instant;
 
-use crate::api::lease::Lease;
-use crate::backend::{Key, Limit};
-use crate::call::request::{Request, Wait};
-use crate::lease::hold::Hold;
+use super::request::Request;
+use crate::lease::Lease;
 use crate::types::error::{ErrorKind, LockError, Result};
-use crate::types::util::{before, locked};
+use crate::types::key::Key;
+use crate::types::locked;
+use crate::types::options::{Limit, Wait};
+use crate::types::time::timeout_at;
 
 tokio::task_local! {
     static CURRENT: Arc<Frame>;
 }
 
 /// One locked call.
-pub(crate) struct Frame {
+pub(super) struct Frame {
     parent: Option<Arc<Frame>>,
-    hold: OnceLock<Arc<Hold>>,
-    gate: OnceLock<Box<Gate>>,
+    /// Over the keys that it took itself.
+    own: Option<Lease>,
+    gates: OnceLock<Box<Mutex<HashMap<Key, Arc<Gate>>>>>,
+    /// At the keys that it inherits, in key order.
+    turns: Box<[Arc<Turn>]>,
 }
 
+/// A read-write lock among the calls directly inside one holder of a key.
 #[derive(Default)]
 struct Gate {
     /// In order of arrival.
-    visitors: Mutex<HashMap<Key, Vec<Visitor>>>,
+    visitors: Mutex<BTreeMap<u64, Visitor>>,
     left: Notify,
 }
 
+#[derive(Clone, Copy)]
 struct Visitor {
-    frame: Arc<Frame>,
     reads: bool,
-    inside: bool,
+    is_inside: bool,
 }
 
-/// A nested call's turn at the keys it inherits, given up on drop.
-pub(crate) struct Visit {
-    frame: Arc<Frame>,
+/// A visitor's entry at a gate, removed on drop.
+struct Visit(Arc<Gate>, u64);
+
+/// A nested call's right to one key. It lasts until the calls inside that one have ended too.
+pub(super) struct Turn {
+    key: Key,
+    lease: Lease,
     reads: bool,
-    /// In key order, each with the frame that owns it.
-    keys: Vec<(Key, Arc<Frame>)>,
+    /// The turn of the caller that it inherits the key from, unless that one took the key itself.
+    outer: Option<Arc<Turn>>,
+    /// At the nearest gate, and for a write inside reads, at each of theirs too.
+    visits: Vec<Visit>,
+    inner: Arc<Gate>,
+}
+
+/// Where a call finds a key that its callers hold.
+enum Source<'a> {
+    Owner(&'a Frame, &'a Lease),
+    Turn(&'a Arc<Turn>),
 }
 
 impl Frame {
-    pub(crate) fn inside_current() -> Arc<Self> {
-        Arc::new(Self {
-            parent: CURRENT.try_with(Arc::clone).ok(),
-            hold: OnceLock::new(),
-            gate: OnceLock::new(),
-        })
+    pub(super) fn current() -> Option<Arc<Self>> {
+        CURRENT.try_with(Arc::clone).ok()
     }
 
-    pub(crate) fn own(&self, hold: &Arc<Hold>) {
-        let _ = self.hold.set(hold.clone());
+    pub(super) fn new(
+        parent: Option<Arc<Self>>,
+        own: Option<Lease>,
+        turns: Vec<Arc<Turn>>,
+    ) -> Arc<Self> {
+        Arc::new(Self { parent, own, gates: OnceLock::new(), turns: turns.into() })
     }
 
-    pub(crate) fn scope<T>(self: &Arc<Self>, poll: impl FnOnce() -> T) -> T {
+    pub(super) fn scope<T>(self: &Arc<Self>, poll: impl FnOnce() -> T) -> T {
         CURRENT.sync_scope(self.clone(), poll)
     }
 
-    fn ancestors(&self) -> impl Iterator<Item = &Arc<Self>> {
-        std::iter::successors(self.parent.as_ref(), |frame| frame.parent.as_ref())
+    fn source(&self, request: &Request, key: &str) -> Option<Source<'_>> {
+        let is_ours = |lease: &Lease| Arc::ptr_eq(lease.hold().watchdog(), &request.core.watchdog);
+        std::iter::successors(Some(self), |frame| frame.parent.as_deref()).find_map(|frame| {
+            let turn = frame
+                .turns
+                .binary_search_by(|turn| (*turn.key).cmp(key))
+                .ok()
+                .map(|at| &frame.turns[at]);
+            let own = || frame.own.as_ref().filter(|own| is_ours(own) && own.hold().has_key(key));
+            turn.filter(|turn| is_ours(&turn.lease))
+                .map(Source::Turn)
+                .or_else(|| Some(Source::Owner(frame, own()?)))
+        })
     }
 
-    fn owner(&self, request: &Request, key: &str) -> Option<(&Arc<Self>, &Arc<Hold>)> {
-        let mut holds = self.ancestors().filter_map(|frame| Some((frame, frame.hold.get()?)));
-        holds.find(|(_, hold)| Arc::ptr_eq(&hold.core, &request.core) && hold.holds(key))
-    }
-
-    fn gate(&self) -> &Gate {
-        self.gate.get_or_init(Box::default)
-    }
-
-    /// Takes the keys that the call tree holds out of `request`, and gives a lease over them.
-    pub(crate) fn inherit(
-        self: &Arc<Self>,
-        request: &mut Request,
-    ) -> Result<Option<(Visit, Lease)>> {
-        if self.parent.is_none() {
-            return Ok(None);
-        }
-        let wanted = request.policy.limit;
-        let mut visit =
-            Visit { frame: self.clone(), reads: wanted == Limit::READ, keys: Vec::new() };
-        let mut holds: Vec<Arc<Hold>> = Vec::new();
-        let (mut rest, mut segment) = (Vec::new(), None);
+    /// Takes the keys that the call tree holds out of `request`, and waits for a turn at each.
+    pub(super) async fn inherit(&self, request: &mut Request) -> Result<Vec<Arc<Turn>>> {
+        let (mut found, mut rest) = (Vec::new(), Vec::new());
         for (index, key) in request.keys.iter().enumerate() {
-            let Some((owner, hold)) = self.owner(request, key) else {
+            let Some(source) = self.source(request, key) else {
                 rest.push(key.clone());
                 continue;
             };
-            let held = hold.policy.limit;
-            if wanted < held && (wanted == Limit::EXCLUSIVE || held == Limit::READ) {
-                let holding = if held == Limit::READ { "for reading" } else { "with a permit" };
-                let cause =
-                    format!("a caller holds it {holding}, which this call would have to exclude");
-                return Err(
-                    LockError::new(ErrorKind::Deadlock, cause).for_key(request.core.short(key))
-                );
-            }
-            visit.keys.push((key.clone(), owner.clone()));
-            if !holds.iter().any(|known| Arc::ptr_eq(known, hold)) {
-                holds.push(hold.clone());
-            }
-            if let Some(&number) = request.segments.get(index) {
-                (rest, segment) = (Vec::new(), Some(number));
+            let segment = request.segments.get(index).copied();
+            let lease = source.lease().narrowed(key, segment);
+            refuse_upgrade(request, &lease)?;
+            found.push((key.clone(), lease, source));
+            if segment.is_some() {
+                rest.clear();
                 break;
             }
         }
-        let (Some((key, _)), Some((first, others))) = (visit.keys.first(), holds.split_first())
-        else {
-            return Ok(None);
-        };
-        let lease = Lease { key: key.clone(), others: others.into(), ..Lease::of(first, segment) };
         request.keys = rest;
-        Ok(Some((visit, lease)))
+        let mut turns = Vec::new();
+        for (key, lease, source) in found {
+            turns.push(Turn::take(request, key, lease, source).await?);
+        }
+        Ok(turns)
     }
 }
 
+impl Source<'_> {
+    fn lease(&self) -> &Lease {
+        match self {
+            Self::Owner(_, lease) => lease,
+            Self::Turn(turn) => &turn.lease,
+        }
+    }
+}
+
+fn refuse_upgrade(request: &Request, lease: &Lease) -> Result<()> {
+    let (wanted, held) = (request.policy.limit, lease.hold().policy().limit);
+    if wanted < held && (wanted == Limit::EXCLUSIVE || held == Limit::READ) {
+        let holding = if held == Limit::READ { "for reading" } else { "with a permit" };
+        let cause = format!("a caller holds it {holding}, which this call would have to exclude");
+        return Err(LockError::new(ErrorKind::Deadlock, cause).for_key(lease.key()));
+    }
+    Ok(())
+}
+
 /// A guard can leave the call tree, so it cannot share the tree's hold, and would wait for ever.
-pub(crate) fn refuse_held(request: &Request) -> Result<()> {
-    let frame = Frame::inside_current();
+pub(super) fn refuse_held(request: &Request) -> Result<()> {
+    let Some(frame) = Frame::current() else { return Ok(()) };
     let held: Vec<_> =
-        request.keys.iter().filter(|key| frame.owner(request, key).is_some()).collect();
+        request.keys.iter().filter(|key| frame.source(request, key).is_some()).collect();
     match held.first() {
         Some(key) if request.segments.is_empty() || held.len() == request.keys.len() => {
             let cause =
                 "a caller holds it, and `acquire()` cannot re-enter: use `run` or the attribute";
-            Err(LockError::new(ErrorKind::Deadlock, cause).for_key(request.core.short(key)))
+            Err(LockError::new(ErrorKind::Deadlock, cause).for_key(request.short(key)))
         }
         _ => Ok(()),
     }
 }
 
-impl Visit {
-    pub(crate) async fn wait_for_turn(&self, request: &Request) -> Result<()> {
+impl Turn {
+    pub(super) fn lease(&self) -> &Lease {
+        &self.lease
+    }
+
+    async fn take(
+        request: &Request,
+        key: Key,
+        lease: Lease,
+        source: Source<'_>,
+    ) -> Result<Arc<Self>> {
+        let reads = request.policy.limit == Limit::READ;
         let deadline = if request.wait == Wait::Never {
             Some(Instant::now())
         } else {
             request.wait.deadline()
         };
-        for (key, owner) in &self.keys {
-            let gate = owner.gate();
-            let visitor = Visitor { frame: self.frame.clone(), reads: self.reads, inside: false };
-            locked(&gate.visitors).entry(key.clone()).or_default().push(visitor);
-            loop {
-                let left = pin!(gate.left.notified());
-                if locked(&gate.visitors)
-                    .get_mut(key)
-                    .is_some_and(|visitors| self.try_enter(visitors))
-                {
+        let (gate, outer) = match source {
+            Source::Turn(turn) => (turn.inner.clone(), Some(turn.clone())),
+            Source::Owner(frame, _) => (
+                locked(frame.gates.get_or_init(Box::default))
+                    .entry(key.clone())
+                    .or_default()
+                    .clone(),
+                None,
+            ),
+        };
+        // A write inside a read must also keep out those who read beside that one.
+        let readers = std::iter::successors(outer.as_deref(), |turn| turn.outer.as_deref());
+        let readers =
+            readers.take_while(|turn| !reads && turn.reads).filter_map(|turn| turn.visits.first());
+        let gates: Vec<_> = [(gate, None)]
+            .into_iter()
+            .chain(readers.map(|visit| (visit.0.clone(), Some(visit.1))))
+            .collect();
+        let mut visits = Vec::new();
+        for (gate, caller) in gates {
+            let Some(visit) = timeout_at(deadline, gate.enter(reads, caller)).await else {
+                let cause = "held by another call inside the same holder";
+                return Err(LockError::new(ErrorKind::Busy, cause).for_key(lease.key()));
+            };
+            visits.push(visit);
+        }
+        Ok(Arc::new(Self { key, lease, reads, outer, visits, inner: Arc::default() }))
+    }
+}
+
+impl Gate {
+    /// Blocked by a visitor that is inside, or that came first. One that is inside `caller`'s read
+    /// cannot wait for those who came first, since they may be waiting for that caller.
+    async fn enter(self: Arc<Self>, reads: bool, caller: Option<u64>) -> Visit {
+        let visit = {
+            let mut visitors = locked(&self.visitors);
+            let number = visitors.last_key_value().map_or(0, |(last, _)| last + 1);
+            visitors.insert(number, Visitor { reads, is_inside: false });
+            Visit(self.clone(), number)
+        };
+        let blocks = |(number, other): (&u64, &Visitor)| {
+            let is_ahead = other.is_inside || (*number < visit.1 && caller.is_none());
+            is_ahead && !(reads && other.reads) && Some(*number) != caller
+        };
+        loop {
+            let left = pin!(self.left.notified());
+            {
+                let mut visitors = locked(&self.visitors);
+                if !visitors.iter().any(blocks) {
+                    visitors.insert(visit.1, Visitor { reads, is_inside: true });
                     break;
                 }
-                if before(deadline, left).await.is_none() {
-                    let cause = "held by another call inside the same holder";
-                    return Err(
-                        LockError::new(ErrorKind::Busy, cause).for_key(request.core.short(key))
-                    );
-                }
             }
+            left.await;
         }
-        Ok(())
-    }
-
-    /// Blocked by a visitor that is inside and not our caller, or by a sibling that came first.
-    fn try_enter(&self, visitors: &mut [Visitor]) -> bool {
-        let Some(own) =
-            visitors.iter().position(|visitor| Arc::ptr_eq(&visitor.frame, &self.frame))
-        else {
-            return false;
-        };
-        let parent = |frame: &Frame| frame.parent.as_ref().map(Arc::as_ptr);
-        let blocks = |(index, other): (usize, &Visitor)| {
-            if self.reads && other.reads {
-                false
-            } else if other.inside {
-                !self.frame.ancestors().any(|ancestor| Arc::ptr_eq(ancestor, &other.frame))
-            } else {
-                index < own && parent(&other.frame) == parent(&self.frame)
-            }
-        };
-        visitors[own].inside = !visitors.iter().enumerate().any(blocks);
-        visitors[own].inside
+        visit
     }
 }
 
 impl Drop for Visit {
     fn drop(&mut self) {
-        for (key, owner) in &self.keys {
-            if let Some(visitors) = locked(&owner.gate().visitors).get_mut(key) {
-                visitors.retain(|visitor| !Arc::ptr_eq(&visitor.frame, &self.frame));
-            }
-            owner.gate().left.notify_waiters();
-        }
+        locked(&self.0.visitors).remove(&self.1);
+        self.0.left.notify_waiters();
     }
 }

@@ -1,111 +1,133 @@
-//! A call's options once they are checked.
+//! A call's options as they were given, and once they are checked.
 
 use std::sync::Arc;
 use std::time::Duration;
 
 use tokio::time::Instant;
 
-use crate::api::client::Core;
-use crate::api::lock::Lock;
-use crate::backend::{Key, Kind, Limit};
-use crate::lease::watchdog;
+use super::Core;
+use crate::backend::Bid;
+use crate::env;
 use crate::types::error::{LockError, Result};
+use crate::types::key::Key;
+use crate::types::options::{Limit, Policy, Terms, Wait};
 use crate::types::telemetry::Site;
-use crate::types::util::{after, require_runtime};
+use crate::types::time::deadline_after;
+use crate::types::token::Token;
 
-const MAX_KEY_BYTES: usize = 4096;
 pub(crate) const MAX_KEYS: usize = 10_000;
 const MIN_TTL: Duration = Duration::from_millis(10);
 const MAX_TTL: Duration = Duration::from_secs(30 * 86_400);
+const DEFAULT_RETRY: Duration = Duration::from_millis(100);
 
-/// The options that last as long as the lease.
-#[derive(Clone, Copy)]
-pub(crate) struct Policy {
-    pub(crate) site: &'static Site,
-    pub(crate) ttl: Duration,
-    pub(crate) limit: Limit,
-    pub(crate) min_hold: Duration,
-    pub(crate) max_hold: Option<Duration>,
-    pub(crate) renew: bool,
-    pub(crate) finish_on_loss: bool,
-    pub(crate) release_in_background: bool,
+#[derive(Clone)]
+pub(crate) struct Options {
+    pub(crate) keys: Vec<String>,
+    pub(crate) ttl: Option<Duration>,
+    pub(crate) wait: Option<Duration>,
+    pub(crate) retry: Duration,
+    pub(crate) read: bool,
+    pub(crate) permits: Option<u32>,
+    pub(crate) segments: Option<Vec<u32>>,
+    /// Its `ttl` and `limit` are filled in last.
+    pub(crate) policy: Policy,
 }
 
 /// A valid call.
 pub(crate) struct Request {
-    pub(crate) core: Arc<Core>,
+    pub(super) core: Arc<Core>,
     /// Distinct and, unless they are segments, sorted.
-    pub(crate) keys: Vec<Key>,
+    pub(super) keys: Vec<Key>,
     /// Empty, or the number of each key, of which one is wanted.
-    pub(crate) segments: Vec<u32>,
-    pub(crate) began: Instant,
-    pub(crate) wait: Wait,
-    pub(crate) retry: Duration,
-    pub(crate) policy: Policy,
-}
-
-#[derive(Clone, Copy, PartialEq)]
-pub(crate) enum Wait {
-    Never,
-    Until(Instant),
-    Forever,
+    pub(super) segments: Vec<u32>,
+    pub(super) began: Instant,
+    pub(super) wait: Wait,
+    pub(super) retry: Duration,
+    pub(super) policy: Policy,
 }
 
 impl Request {
-    pub(crate) fn refused(&self, error: LockError) -> LockError {
-        self.policy.site.refused(&error, self.began.elapsed());
-        error
+    pub(super) fn refused(&self, error: LockError) -> LockError {
+        refused(self.policy.site, error, self.began.elapsed())
     }
 
-    /// Without a wait, each key gets one I/O timeout from now.
-    pub(crate) fn deadline(&self, wait: Wait) -> Option<Instant> {
-        match wait {
-            Wait::Never if self.core.kind != Kind::Memory => {
-                after(Instant::now(), self.core.io_timeout)
-            }
-            wait => wait.deadline(),
+    pub(super) fn token(&self) -> Token {
+        self.core.mint.token(self.policy.site.function)
+    }
+
+    pub(super) fn short<'a>(&self, key: &'a str) -> &'a str {
+        self.core.prefix().short(key)
+    }
+
+    pub(super) fn bid(&self, key: &Key, token: Token, terms: Terms) -> Bid {
+        let Self { began, wait, retry, policy: Policy { site, .. }, .. } = *self;
+        Bid {
+            key: key.clone(),
+            token,
+            is_one_of_several: false,
+            terms,
+            site,
+            began,
+            wait,
+            deadline: wait.deadline(),
+            retry,
+            delayed_by: None,
         }
     }
 }
 
-impl Wait {
-    pub(crate) fn deadline(self) -> Option<Instant> {
-        if let Self::Until(deadline) = self { Some(deadline) } else { None }
-    }
-
-    pub(crate) fn is_over(self) -> bool {
-        self == Self::Never || self.deadline().is_some_and(|deadline| deadline <= Instant::now())
-    }
+fn refused(site: &'static Site, error: LockError, waited: Duration) -> LockError {
+    let told = error.clone();
+    env::report(move || site.refused(&told, waited));
+    error
 }
 
-impl Lock {
-    pub(crate) fn request(self) -> Result<Request> {
-        self.validate(Instant::now()).map_err(|error| {
+impl Options {
+    pub(crate) fn new(site: &'static Site, keys: Vec<String>) -> Self {
+        let policy = Policy {
+            site,
+            ttl: Duration::ZERO,
+            limit: Limit::EXCLUSIVE,
+            min_hold: Duration::ZERO,
+            max_hold: None,
+            renew: true,
+            finish_on_loss: false,
+            release_in_background: false,
+        };
+        Self {
+            keys,
+            ttl: None,
+            wait: None,
+            retry: DEFAULT_RETRY,
+            read: false,
+            permits: None,
+            segments: None,
+            policy,
+        }
+    }
+
+    pub(crate) fn check(self, core: Result<Arc<Core>>) -> Result<Request> {
+        core.and_then(|core| self.request(core)).map_err(|error| {
             let error = self.keys.iter().take(1).fold(error, |error, key| error.for_key(key));
-            self.policy.site.refused(&error, Duration::ZERO);
-            error
+            refused(self.policy.site, error, Duration::ZERO)
         })
     }
 
-    fn validate(&self, began: Instant) -> Result<Request> {
-        let core = self.client.as_ref().map_err(LockError::clone)?.core.clone();
+    fn request(&self, core: Arc<Core>) -> Result<Request> {
+        let began = Instant::now();
         let policy = Policy {
-            ttl: self.ttl.unwrap_or(core.default_ttl),
+            ttl: self.ttl.unwrap_or(core.defaults.ttl),
             limit: self.limit()?,
             ..self.policy
         };
         check_times(&policy, self.retry)?;
         let (keys, segments) = self.full_keys(&core)?;
-        core.backend.supports(policy.limit)?;
-        require_runtime()?;
-        if core.kind != Kind::Memory {
-            watchdog::runtime()?;
-        }
+        core.backend().admit(policy.limit)?;
         let default_wait =
-            if policy.min_hold.is_zero() { core.default_wait } else { Duration::ZERO };
+            if policy.min_hold.is_zero() { core.defaults.wait } else { Duration::ZERO };
         let wait = match self.wait.unwrap_or(default_wait) {
             Duration::ZERO => Wait::Never,
-            wait => after(began, wait).map_or(Wait::Forever, Wait::Until),
+            wait => deadline_after(began, wait).map_or(Wait::Forever, Wait::Until),
         };
         Ok(Request { core, keys, segments, began, wait, retry: self.retry, policy })
     }
@@ -126,7 +148,8 @@ impl Lock {
     }
 
     fn full_keys(&self, core: &Core) -> Result<(Vec<Key>, Vec<u32>)> {
-        let mut keys = self.keys.iter().map(|key| core.full(key)).collect::<Result<Vec<_>>>()?;
+        let mut keys =
+            self.keys.iter().map(|key| core.prefix().full(key)).collect::<Result<Vec<_>>>()?;
         keys.sort_unstable();
         keys.dedup();
         if keys.is_empty() {
@@ -148,20 +171,10 @@ impl Lock {
         }
         segments.sort_unstable();
         segments.dedup();
-        let keys =
-            segments.iter().map(|number| core.full(&format!("{}:{number}", core.short(key))));
+        let keys = segments
+            .iter()
+            .map(|number| core.prefix().full(&format!("{}:{number}", core.prefix().short(key))));
         Ok((keys.collect::<Result<_>>()?, segments))
-    }
-}
-
-pub(crate) fn check_key(key: &str) -> Result<()> {
-    match key.len() {
-        0 => Err(LockError::invalid("the key is empty").for_key(key)),
-        1..=MAX_KEY_BYTES => Ok(()),
-        bytes => Err(LockError::invalid(format!(
-            "the key has {bytes} bytes, and the limit is {MAX_KEY_BYTES}"
-        ))
-        .for_key(key)),
     }
 }
 

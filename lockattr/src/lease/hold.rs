@@ -1,358 +1,229 @@
-//! The state of one lease: its keys, its deadline, and whether it has ended.
-//!
-//! The deadline counts from when a request was sent, so it passes before Redis lets a rival in.
-//! A loss is final: no late reply revives a lease that anyone could have seen as lost.
+//! One hold: its state, and the requests that extend it.
 
 use std::pin::pin;
-use std::sync::{Arc, Mutex, MutexGuard};
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use futures_util::future::join_all;
+use futures_util::FutureExt;
+use futures_util::stream::{FuturesUnordered, StreamExt};
 use tokio::sync::{Notify, OnceCell};
 use tokio::time::Instant;
 
-use crate::api::client::Core;
-use crate::backend::retry;
-use crate::backend::{Key, Kind, Owner, Terms, Ticket};
-use crate::call::request::Policy;
-use crate::lease::watchdog;
-use crate::types::error::{ErrorKind, LockError, Result};
-use crate::types::token::Token;
-use crate::types::util::{after, before, earliest, locked};
+use super::state::{Check, Ending, Fault, State};
+use super::watchdog::{Booking, Watchdog};
+use crate::backend::{Grant, Owner, retry};
+use crate::env;
+use crate::types::error::{LockError, Result};
+use crate::types::key::Key;
+use crate::types::locked;
+use crate::types::options::{Policy, Terms};
+use crate::types::time::{earliest, timeout_at};
 
 pub(crate) struct Hold {
-    pub(crate) core: Arc<Core>,
-    pub(crate) policy: Policy,
-    pub(crate) fence: OnceCell<i64>,
-    state: Mutex<State>,
-    /// A loss, or a new phase.
-    pub(crate) changed: Notify,
-}
-
-pub(crate) struct State {
-    /// In key order. The first `granted` are held, and one more may be on its way.
-    pub(crate) claims: Vec<Claim>,
-    pub(crate) granted: usize,
-    /// The earliest deadline among the held keys.
-    pub(crate) until: Option<Instant>,
-    /// When the caller was given the lease.
-    pub(crate) started: Option<Instant>,
-    pub(crate) renewing: bool,
-    pub(crate) loss: Option<LockError>,
-    /// The last renewal's failure.
-    pub(crate) trouble: Option<LockError>,
-    pub(crate) release_failed: bool,
-    pub(crate) phase: Phase,
-    /// Its key in the watchdog's schedule.
-    pub(crate) due: Option<Instant>,
-}
-
-pub(crate) struct Claim {
-    pub(crate) ticket: Ticket,
-    until: Option<Instant>,
-    /// The backend has confirmed a grant or a place in the queue.
-    pub(crate) known: bool,
-    /// Requests to acquire that got no answer, and so may still arrive.
-    pub(crate) unanswered: u32,
-}
-
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) enum Phase {
-    Open,
-    /// A body is running, so only its caller may release.
-    Running,
-    Releasing,
-    Released,
+    watchdog: Arc<Watchdog>,
+    /// Under one mutex, so that two threads' moves in the schedule keep their order.
+    inner: Mutex<(State, Booking)>,
+    /// A loss, or the end.
+    changed: Notify,
+    fence: OnceCell<i64>,
 }
 
 impl Hold {
-    pub(crate) fn new(core: Arc<Core>, policy: Policy, keys: usize) -> Arc<Self> {
-        let state = State {
-            claims: Vec::with_capacity(keys),
-            granted: 0,
-            until: None,
-            started: None,
-            // The first keys must outlast the wait for the others.
-            renewing: policy.renew || keys > 1,
-            loss: None,
-            trouble: None,
-            release_failed: false,
-            phase: Phase::Open,
-            due: None,
-        };
+    pub(super) fn new(watchdog: &Arc<Watchdog>, policy: Policy, keys: usize) -> Arc<Self> {
+        let inner = Mutex::new((State::new(policy, keys), watchdog.booking()));
         Arc::new(Self {
-            core,
-            policy,
-            fence: OnceCell::new(),
-            state: Mutex::new(state),
+            watchdog: watchdog.clone(),
+            inner,
             changed: Notify::new(),
+            fence: OnceCell::new(),
         })
     }
 
-    pub(crate) fn state(&self) -> MutexGuard<'_, State> {
-        locked(&self.state)
+    pub(crate) fn watchdog(&self) -> &Arc<Watchdog> {
+        &self.watchdog
     }
 
-    pub(crate) fn ticket(self: &Arc<Self>, key: Key, token: Token) -> Ticket {
-        Ticket { key, token, seized: false, owner: Arc::<Self>::downgrade(self) }
+    pub(crate) fn policy(&self) -> Policy {
+        *locked(&self.inner).0.policy()
     }
 
-    pub(crate) fn terms(&self, state: &State) -> Terms {
-        Terms { ttl: self.policy.ttl, limit: self.policy.limit, renewed: state.renewing }
+    pub(crate) fn terms(&self) -> Terms {
+        locked(&self.inner).0.terms()
     }
 
-    pub(crate) fn holds(&self, key: &str) -> bool {
-        self.state().claims.binary_search_by(|claim| (*claim.ticket.key).cmp(key)).is_ok()
+    pub(crate) fn has_key(&self, key: &str) -> bool {
+        locked(&self.inner).0.slot_of(key).is_some()
     }
 
-    /// Notes a request before it goes, so that a cancellation knows what to clean up.
-    pub(crate) fn asking(&self, ticket: &Ticket) {
-        let mut state = self.state();
-        let granted = state.granted;
-        match state.claims.get_mut(granted) {
-            Some(claim) if claim.ticket.token.serial == ticket.token.serial => {
-                claim.unanswered += 1
+    pub(super) fn keys(&self) -> Vec<Key> {
+        locked(&self.inner).0.keys().cloned().collect()
+    }
+
+    pub(super) fn fence(&self) -> &OnceCell<i64> {
+        &self.fence
+    }
+
+    /// One step of the state machine, at the present time. A loss is told once the mutex is free.
+    pub(super) fn step<T>(&self, step: impl FnOnce(&mut State, &mut Booking, Instant) -> T) -> T {
+        let mut inner = locked(&self.inner);
+        let ((state, booking), now) = (&mut *inner, Instant::now());
+        state.advance(now);
+        let result = step(state, booking, now);
+        let loss = state.new_loss();
+        drop(inner);
+        if let Some(loss) = loss {
+            self.changed.notify_waiters();
+            let error = self.error(loss);
+            env::report(move || tracing::warn!(key = error.key(), %error, "lock lost"));
+        }
+        result
+    }
+
+    pub(super) fn error(&self, Fault(key, error): Fault) -> LockError {
+        error.for_key(self.watchdog.prefix().short(&key))
+    }
+
+    /// A step that needs the hold to pass `check`.
+    fn step_if<T>(
+        &self,
+        check: Check,
+        step: impl FnOnce(&mut State, &mut Booking, Instant) -> T,
+    ) -> Result<T> {
+        self.step(|state, booking, now| {
+            if state.passes(check, now) {
+                Ok(step(state, booking, now))
+            } else {
+                Err(state.fault(now))
             }
-            _ => {
-                state.claims.truncate(granted);
-                state.claims.push(Claim {
-                    ticket: ticket.clone(),
-                    until: None,
-                    known: false,
-                    unanswered: 1,
-                });
+        })
+        .map_err(|fault| self.error(fault))
+    }
+
+    pub(crate) fn check(&self, check: Check) -> Result<()> {
+        self.step_if(check, |_, _, _| ())
+    }
+
+    pub(crate) async fn until_fails(&self, check: Check) {
+        loop {
+            let changed = pin!(self.changed.notified());
+            let Ok(deadline) = self.step_if(check, |state, _, _| state.next_deadline()) else {
+                return;
+            };
+            timeout_at(deadline, env::shielded(changed)).await;
+        }
+    }
+
+    pub(super) fn add(self: &Arc<Self>, key: Key, grant: Grant) {
+        let has_owner = grant.claim.watch(Arc::<Self>::downgrade(self));
+        self.step(|state, booking, now| {
+            state.granted(key.clone(), grant.claim, grant.until);
+            self.book_renewal(state, booking, now);
+        });
+        if !has_owner {
+            self.revoked(&key);
+        }
+    }
+
+    /// Ends the acquisition, with a request only if the options need one.
+    pub(super) async fn start(self: &Arc<Self>, deadline: Option<Instant>) -> Result<Instant> {
+        if let Some(terms) = self.step(|state, _, _| state.complete()) {
+            let extending =
+                Box::pin(timeout_at(deadline, retry::once(|| self.extend(terms, true))));
+            extending
+                .await
+                .unwrap_or_else(|| Err(LockError::unavailable("Redis did not answer")))?;
+        }
+        self.step_if(Check::Held, |state, _, now| {
+            state.start(now);
+            now
+        })
+    }
+
+    /// Renews every key, or for `renew = false` only confirms that they are still held.
+    pub(super) async fn renew(self: &Arc<Self>) -> Result<()> {
+        let terms = self.terms();
+        let ttl = if terms.renewed { terms.ttl } else { Duration::from_millis(1) };
+        self.extend(Terms { ttl, ..terms }, terms.renewed).await
+    }
+
+    async fn extend(self: &Arc<Self>, terms: Terms, moves_deadline: bool) -> Result<()> {
+        let (sent, mut answers) = self.step_if(Check::Held, |state, _, now| {
+            let answers = state
+                .claims()
+                .enumerate()
+                .map(|(slot, claim)| claim.extend(terms).map(move |held| (slot, held)));
+            (now, answers.collect::<FuturesUnordered<_>>())
+        })?;
+        let (slots, mut failure) = (answers.len(), None);
+        while let Some((slot, held)) = answers.next().await {
+            match held {
+                Ok(true) => {}
+                // At once: another key's server may be slow to answer.
+                Ok(false) => self.step(|state, _, _| state.revoked(slot)),
+                Err(error) => failure = Some((slot, error)),
             }
         }
+        let outcome = self.step_if(Check::Held, |state, booking, now| {
+            if let Some((slot, error)) = failure {
+                return Err(Fault(state.key(slot), error));
+            }
+            if moves_deadline {
+                state.extended(slots, self.watchdog.backend().deadline(sent, state.terms()));
+                self.book_renewal(state, booking, now);
+            }
+            Ok(())
+        });
+        outcome?.map_err(|fault| self.error(fault))
     }
 
-    pub(crate) fn answered(&self, took_effect: bool) {
-        if let Some(claim) = self.state().claims.last_mut() {
-            claim.unanswered = claim.unanswered.saturating_sub(1);
-            claim.known |= took_effect;
-        }
+    fn book_renewal(self: &Arc<Self>, state: &State, booking: &mut Booking, now: Instant) {
+        let due =
+            state.renews_by(now).map(|until| self.watchdog.renewal_time(until, state.policy().ttl));
+        self.watchdog.book(self, booking, due);
     }
 
-    /// Accepts the grant of the key last asked for, unless too little of its lease is left.
-    pub(crate) fn admit(self: &Arc<Self>, from: Instant, span: Duration, seized: bool) -> bool {
-        let mut state = self.state();
-        let until = self.deadline(&state, from, span);
-        let needed = if state.renewing { self.policy.ttl / 3 } else { self.policy.ttl / 2 };
-        if until.is_some_and(|until| until < Instant::now() + needed) {
-            return false;
-        }
-        let Some(claim) = state.claims.last_mut() else { return false };
-        (claim.until, claim.known, claim.ticket.seized) = (until, true, seized);
-        state.granted += 1;
-        state.until = earliest(state.until, until);
-        self.plan_renewal(&mut state);
-        true
-    }
-
-    fn deadline(&self, state: &State, from: Instant, span: Duration) -> Option<Instant> {
-        if self.core.kind == Kind::Memory {
-            return after(from, span).filter(|_| !state.renewing);
-        }
-        // Covers clocks that run at different rates, and Redis's rounding to milliseconds.
-        let drift = span / 100 + Duration::from_millis(2);
-        Some(after(from, span.saturating_sub(drift)).unwrap_or(from))
-    }
-
-    pub(crate) fn plan_renewal(self: &Arc<Self>, state: &mut State) {
-        if state.phase < Phase::Releasing {
-            let due = state.until.filter(|_| state.renewing);
-            watchdog::schedule(
-                self,
-                state,
-                due.map(|until| watchdog::renewal_time(until, self.policy.ttl)),
+    /// The watchdog's turn, if the hold is still booked for `due`.
+    pub(super) async fn tend(self: Arc<Self>, due: Instant) {
+        let is_due = self.step(|state, booking, now| {
+            let is_due = booking.is_for(due) && state.renews_by(now).is_some();
+            // If this renewal hangs, the next goes beside it, on a new connection.
+            if is_due {
+                self.watchdog.book(&self, booking, Some(now + state.policy().ttl / 6));
+            }
+            is_due
+        });
+        let Some(Err(error)) = (if is_due { Some(self.renew().await) } else { None }) else {
+            return;
+        };
+        let is_first = self.step_if(Check::Held, |state, booking, now| {
+            let soon = now + (state.policy().ttl / 20).min(Duration::from_millis(200));
+            self.watchdog.book(&self, booking, earliest(booking.due(), Some(soon)));
+            state.renewal_failed(error.clone())
+        });
+        if let Ok(true) = is_first {
+            env::report(
+                move || tracing::warn!(key = error.key(), %error, "lock renewal failed; retrying"),
             );
         }
     }
 
-    /// Whether `start` needs no request.
-    pub(crate) fn starts_at_once(&self) -> bool {
-        self.policy.min_hold.is_zero() && self.state().renewing == self.policy.renew
-    }
-
-    /// Ends the acquisition: from here `min_hold`, `max_hold` and `renew = false` apply.
-    pub(crate) async fn start(self: &Arc<Self>) -> Result<Instant> {
-        if !self.starts_at_once() {
-            self.state().renewing = self.policy.renew;
-            // Restarts every key's lease, and puts `min_hold` where a crash cannot undo it.
-            let ttl = self.policy.ttl.max(self.policy.min_hold);
-            Box::pin(retry::once(|| self.extend(ttl, true))).await?;
-        }
-        let now = Instant::now();
-        let mut state = self.state();
-        self.status(&mut state, now)?;
-        state.started = Some(now);
-        Ok(now)
-    }
-
-    /// Renews every held key, or for `renew = false` only confirms that they are still held.
-    pub(crate) async fn renew(self: &Arc<Self>) -> Result<()> {
-        let renewing = self.state().renewing;
-        self.extend(if renewing { self.policy.ttl } else { Duration::from_millis(1) }, renewing)
-            .await
-    }
-
-    /// What remains of `min_hold`.
-    pub(crate) fn owed(&self, state: &State, now: Instant) -> Duration {
-        state.started.map_or(Duration::ZERO, |started| started + self.policy.min_hold - now)
-    }
-
-    async fn extend(self: &Arc<Self>, ttl: Duration, moves_deadline: bool) -> Result<()> {
-        let sent = Instant::now();
-        let (tickets, terms) = {
-            let mut state = self.state();
-            self.status(&mut state, sent)?;
-            let tickets: Vec<_> =
-                state.claims[..state.granted].iter().map(|claim| claim.ticket.clone()).collect();
-            (tickets, Terms { ttl, ..self.terms(&state) })
-        };
-        let answers = join_all(tickets.iter().map(|ticket| async {
-            let answer = self.core.backend.renew(ticket, terms).await;
-            // At once: another key's server may be slow to answer.
-            if let Ok(false) = answer {
-                self.revoked(&ticket.key);
-            }
-            answer.map_err(|error| error.for_key(self.core.short(&ticket.key)))
-        }))
-        .await;
-
-        let mut state = self.state();
-        self.status(&mut state, Instant::now())?;
-        answers.into_iter().try_for_each(|answer| answer.map(drop))?;
-        state.trouble = None;
-        if moves_deadline {
-            let until = self.deadline(&state, sent, self.policy.ttl);
-            for claim in &mut state.claims[..tickets.len()] {
-                claim.until = claim.until.max(until);
-            }
-            state.until =
-                state.claims[..state.granted].iter().filter_map(|claim| claim.until).min();
-            self.plan_renewal(&mut state);
-        }
-        Ok(())
-    }
-
-    fn stop_at(&self, state: &State) -> Option<Instant> {
-        after(state.started?, self.policy.max_hold?)
-    }
-
-    pub(crate) fn overran(&self, state: &State, now: Instant) -> bool {
-        self.stop_at(state).is_some_and(|stop| stop <= now)
-    }
-
-    pub(crate) fn error(
-        &self,
-        state: &State,
-        kind: ErrorKind,
-        cause: impl Into<String>,
-    ) -> LockError {
-        let key = state.claims.first().map_or("", |claim| self.core.short(&claim.ticket.key));
-        LockError::new(kind, cause).for_key(key)
-    }
-
-    fn held_too_long(&self, state: &State) -> LockError {
-        let limit = self.policy.max_hold.unwrap_or_default();
-        self.error(state, ErrorKind::HeldTooLong, format!("`max_hold` is {limit:?}"))
-    }
-
-    /// Turns a deadline that has passed into a loss.
-    pub(crate) fn notice_expiry(&self, state: &mut State, now: Instant) {
-        let Some(until) = state.until.filter(|until| *until <= now) else { return };
-        if state.loss.is_some() || state.phase >= Phase::Releasing {
-            return;
-        }
-        let ttl = self.policy.ttl;
-        let loss = if self.overran(state, until) {
-            self.held_too_long(state)
-        } else if state.renewing {
-            let trouble = state
-                .trouble
-                .as_ref()
-                .map(|error| format!(" ({})", error.cause()))
-                .unwrap_or_default();
-            self.error(
-                state,
-                ErrorKind::Lost,
-                format!("no renewal was confirmed within the `ttl` of {ttl:?}{trouble}"),
-            )
-        } else {
-            self.error(
-                state,
-                ErrorKind::Lost,
-                format!("its `ttl` of {ttl:?} passed, and `renew` is off"),
-            )
-        };
-        self.lose(state, loss);
-    }
-
-    fn lose(&self, state: &mut State, loss: LockError) {
-        if state.loss.is_none() && state.phase < Phase::Releasing {
-            tracing::warn!(key = loss.key(), error = %loss, "lock lost");
-            state.loss = Some(loss);
-            self.changed.notify_waiters();
-        }
-    }
-
-    pub(crate) fn gone(&self, key: &Key) -> LockError {
-        LockError::new(ErrorKind::Lost, "the key is gone, or has another owner")
-            .for_key(self.core.short(key))
-    }
-
-    pub(crate) fn status(&self, state: &mut State, now: Instant) -> Result<()> {
-        self.notice_expiry(state, now);
-        if let Some(loss) = &state.loss {
-            Err(loss.clone())
-        } else if self.overran(state, now) {
-            Err(self.held_too_long(state))
-        } else if state.phase >= Phase::Releasing {
-            Err(self.error(state, ErrorKind::Lost, "its holder has released it"))
-        } else {
-            Ok(())
-        }
-    }
-
-    pub(crate) fn check(&self) -> Result<()> {
-        self.status(&mut self.state(), Instant::now())
-    }
-
-    /// As `check`, but passes a loss that a running body may outlive.
-    pub(crate) fn check_body(&self) -> Result<()> {
-        let (mut state, now) = (self.state(), Instant::now());
-        let may_finish = self.policy.finish_on_loss && state.phase < Phase::Releasing;
-        let status = self.status(&mut state, now);
-        if may_finish && !self.overran(&state, now) { Ok(()) } else { status }
-    }
-
-    /// As `check`, but passes a lease that is intact and only past `max_hold`.
-    pub(crate) fn check_unbroken(&self) -> Result<()> {
-        let mut state = self.state();
-        let status = self.status(&mut state, Instant::now());
-        if state.loss.is_none() && state.phase < Phase::Releasing { Ok(()) } else { status }
-    }
-
-    /// Completes when `check` fails.
-    pub(crate) async fn until_fails(&self, check: fn(&Self) -> Result<()>) {
-        loop {
-            let changed = pin!(self.changed.notified());
-            if check(self).is_err() {
-                return;
-            }
-            let next = {
-                let state = self.state();
-                earliest(state.until.filter(|_| state.loss.is_none()), self.stop_at(&state))
-            };
-            before(next, changed).await;
-        }
+    /// Ends the hold if `only_if` agrees.
+    pub(super) fn end(self: &Arc<Self>, only_if: fn(&State, Instant) -> bool) -> Option<Ending> {
+        let ending = self.step(|state, booking, now| {
+            only_if(state, now).then(|| {
+                self.watchdog.book(self, booking, None);
+                state.end(now)
+            })
+        });
+        self.changed.notify_waiters();
+        ending
     }
 }
 
 impl Owner for Hold {
     fn revoked(&self, key: &Key) {
-        let mut state = self.state();
-        self.notice_expiry(&mut state, Instant::now());
-        self.lose(&mut state, self.gone(key));
+        self.step(|state, _, _| {
+            state.slot_of(key).into_iter().for_each(|slot| state.revoked(slot))
+        });
     }
 }

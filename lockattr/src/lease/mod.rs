@@ -1,3 +1,19 @@
-pub(crate) mod hold;
-pub(crate) mod release;
-pub(crate) mod watchdog;
+//! A call's hold on its keys, from the first grant to the release.
+//!
+//! The hold has a deadline, which counts from when a request was sent, and so passes before the
+//! server lets a rival in. The watchdog moves it on with each confirmed renewal. Once it has passed,
+//! or a key is found gone, the hold is lost, and no late reply revives it.
+//!
+//! `state` is that state machine, and `hold` does its I/O. One `Keeper` has the right to end a
+//! hold, and any number of `Lease`s can look at it.
+
+mod hold;
+mod keeper;
+mod state;
+mod view;
+mod watchdog;
+
+pub(crate) use keeper::Keeper;
+pub(crate) use state::Check;
+pub use view::Lease;
+pub(crate) use watchdog::Watchdog;

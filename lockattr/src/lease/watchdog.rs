@@ -1,138 +1,148 @@
-//! The one background thread, and the schedule of renewals that it runs.
+//! One client's schedule of renewals, and the background task that runs it.
 //!
-//! It has its own runtime and connections, so it works while callers' threads are blocked and
-//! after their runtimes are gone. A short hold costs it nothing: the thread is woken only for a
-//! lease that is due before it would wake anyway.
+//! A short hold costs that task nothing: it is woken only for a lease that is due before it would
+//! wake anyway.
 
 use std::collections::BTreeMap;
-use std::sync::{Arc, LazyLock, Mutex};
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
 
-use once_cell::sync::OnceCell;
-use tokio::runtime::{Builder, Handle};
 use tokio::sync::Notify;
 use tokio::time::Instant;
 
-use crate::lease::hold::{Hold, Phase, State};
-use crate::lease::release;
-use crate::types::error::{LockError, Result};
-use crate::types::util::{before, earliest, locked};
+use super::hold::Hold;
+use crate::backend::Backend;
+use crate::types::key::Prefix;
+use crate::types::locked;
+use crate::types::time::{earliest, timeout_at};
 
 /// Renewals started between two looks at the connections.
 const BURST: usize = 512;
 
+pub(crate) struct Watchdog {
+    backend: Arc<dyn Backend>,
+    prefix: Prefix,
+    origin: Instant,
+    next_booking: AtomicU64,
+    schedule: Mutex<Schedule>,
+    sooner: Arc<Notify>,
+}
+
+#[derive(Default)]
 struct Schedule {
-    /// By time, then by address.
-    due: BTreeMap<(Instant, usize), Arc<Hold>>,
+    /// By time, then by the booking's number.
+    due: BTreeMap<(Instant, u64), Arc<Hold>>,
     wakes_at: Option<Instant>,
+    is_running: bool,
 }
 
-static SCHEDULE: Mutex<Schedule> = Mutex::new(Schedule { due: BTreeMap::new(), wakes_at: None });
-static SOONER: Notify = Notify::const_new();
-
-pub(crate) fn runtime() -> Result<&'static Handle> {
-    static RUNTIME: OnceCell<Handle> = OnceCell::new();
-    let start = || {
-        let (send, receive) = std::sync::mpsc::channel();
-        std::thread::Builder::new().name("lockattr".into()).spawn(move || {
-            match Builder::new_current_thread().enable_all().build() {
-                Ok(runtime) => {
-                    let _ = send.send(Ok(runtime.handle().clone()));
-                    runtime.block_on(watch());
-                }
-                Err(error) => drop(send.send(Err(error))),
-            }
-        })?;
-        receive.recv().map_err(std::io::Error::other)?
-    };
-    RUNTIME
-        .get_or_try_init(start)
-        .map_err(|error| LockError::unavailable(format!("the watchdog cannot start: {error}")))
+/// A hold's entry in the schedule.
+pub(super) struct Booking {
+    number: u64,
+    due: Option<Instant>,
 }
 
-/// A third of the way through the lease, rounded down so that neighbours share a request.
-pub(crate) fn renewal_time(until: Instant, ttl: Duration) -> Instant {
-    static ORIGIN: LazyLock<Instant> = LazyLock::new(Instant::now);
-    let exact = until.checked_sub(ttl * 2 / 3).unwrap_or(*ORIGIN);
-    let step = (ttl / 32).min(Duration::from_millis(50));
-    let excess = (exact - *ORIGIN).as_nanos() % step.as_nanos().max(1);
-    exact - Duration::from_nanos(excess.try_into().unwrap_or(0))
-}
-
-/// Moves the hold in the schedule. Taking its state keeps two threads' moves in order.
-pub(crate) fn schedule(hold: &Arc<Hold>, state: &mut State, due: Option<Instant>) {
-    if state.due == due {
-        return;
+impl Booking {
+    pub(super) fn due(&self) -> Option<Instant> {
+        self.due
     }
-    let address = Arc::as_ptr(hold).addr();
-    let mut schedule = locked(&SCHEDULE);
-    if let Some(old) = std::mem::replace(&mut state.due, due) {
-        schedule.due.remove(&(old, address));
+
+    pub(super) fn is_for(&self, due: Instant) -> bool {
+        self.due == Some(due)
     }
-    if let Some(due) = due {
-        schedule.due.insert((due, address), hold.clone());
+}
+
+impl Watchdog {
+    pub(crate) fn new(backend: Arc<dyn Backend>, prefix: Prefix) -> Arc<Self> {
+        let (schedule, sooner) = (Mutex::default(), Arc::default());
+        Arc::new(Self {
+            backend,
+            prefix,
+            origin: Instant::now(),
+            next_booking: AtomicU64::new(0),
+            schedule,
+            sooner,
+        })
+    }
+
+    pub(crate) fn backend(&self) -> &Arc<dyn Backend> {
+        &self.backend
+    }
+
+    pub(crate) fn prefix(&self) -> &Prefix {
+        &self.prefix
+    }
+
+    pub(super) fn booking(&self) -> Booking {
+        Booking { number: self.next_booking.fetch_add(1, Ordering::Relaxed), due: None }
+    }
+
+    /// A third of the way through the lease, rounded down so that neighbours share a request.
+    pub(super) fn renewal_time(&self, until: Instant, ttl: Duration) -> Instant {
+        let exact = until.checked_sub(ttl * 2 / 3).unwrap_or(self.origin);
+        let step = (ttl / 32).min(Duration::from_millis(50));
+        let excess = (exact - self.origin).as_nanos() % step.as_nanos().max(1);
+        exact - Duration::from_nanos(excess.try_into().unwrap_or(0))
+    }
+
+    pub(super) fn book(
+        self: &Arc<Self>,
+        hold: &Arc<Hold>,
+        booking: &mut Booking,
+        due: Option<Instant>,
+    ) {
+        if booking.due == due {
+            return;
+        }
+        let mut schedule = locked(&self.schedule);
+        if let Some(old) = std::mem::replace(&mut booking.due, due) {
+            schedule.due.remove(&(old, booking.number));
+        }
+        let Some(due) = due else { return };
+        schedule.due.insert((due, booking.number), hold.clone());
+        if !std::mem::replace(&mut schedule.is_running, true) {
+            self.backend.spawn(Box::pin(watch(Arc::downgrade(self), self.sooner.clone())));
+        }
         if schedule.wakes_at.is_none_or(|planned| due < planned) {
             schedule.wakes_at = Some(due);
-            SOONER.notify_one();
+            self.sooner.notify_one();
         }
     }
-}
 
-async fn watch() {
-    loop {
-        let now = Instant::now();
-        let mut ready = Vec::new();
-        let next = {
-            let mut schedule = locked(&SCHEDULE);
-            while let Some(first) = schedule
-                .due
-                .first_entry()
-                .filter(|first| first.key().0 <= now && ready.len() < BURST)
-            {
-                ready.push(first.remove_entry());
-            }
-            // A planned time stands even if its lease is gone, or each new lease would wake us.
-            let first = schedule.due.first_key_value().map(|((due, _), _)| *due);
-            schedule.wakes_at = earliest(first, schedule.wakes_at.filter(|planned| *planned > now));
-            schedule.wakes_at
-        };
-        if ready.is_empty() {
-            before(next, SOONER.notified()).await;
+    /// Starts the renewals that are due, and says when to look again.
+    fn turn(&self) -> Option<Instant> {
+        let (now, mut ready) = (Instant::now(), Vec::new());
+        let mut schedule = locked(&self.schedule);
+        while let Some(first) =
+            schedule.due.first_entry().filter(|first| first.key().0 <= now && ready.len() < BURST)
+        {
+            ready.push(first.remove_entry());
         }
+        // A planned time stands even if its lease is gone, or each new lease would wake us.
+        let first = schedule.due.first_key_value().map(|((due, _), _)| *due);
+        let next = earliest(first, schedule.wakes_at.filter(|planned| *planned > now));
+        schedule.wakes_at = next;
+        drop(schedule);
         for ((due, _), hold) in ready {
-            tend(hold, due, now);
+            self.backend.spawn(Box::pin(hold.tend(due)));
         }
+        next
+    }
+}
+
+impl Drop for Watchdog {
+    fn drop(&mut self) {
+        self.sooner.notify_one();
+    }
+}
+
+/// It ends with the client.
+async fn watch(watchdog: Weak<Watchdog>, sooner: Arc<Notify>) {
+    while let Some(next) = watchdog.upgrade().map(|watchdog| watchdog.turn()) {
         tokio::task::yield_now().await;
-    }
-}
-
-fn tend(hold: Arc<Hold>, due: Instant, now: Instant) {
-    let mut state = hold.state();
-    if state.due != Some(due) {
-        return;
-    }
-    state.due = None;
-    if state.phase == Phase::Releasing {
-        drop(state);
-        tokio::spawn(release::until_done(hold));
-    } else if state.renewing && hold.status(&mut state, now).is_ok() {
-        // If this renewal hangs, the next goes beside it, on a new connection.
-        schedule(&hold, &mut state, Some(now + hold.policy.ttl / 6));
-        drop(state);
-        tokio::spawn(renew(hold));
-    }
-}
-
-async fn renew(hold: Arc<Hold>) {
-    let Err(error) = hold.renew().await else { return };
-    let (mut state, now) = (hold.state(), Instant::now());
-    if hold.status(&mut state, now).is_ok() {
-        if state.trouble.is_none() {
-            tracing::warn!(key = error.key(), %error, "lock renewal failed; retrying");
+        if next.is_none_or(|next| Instant::now() < next) {
+            timeout_at(next, sooner.notified()).await;
         }
-        state.trouble = Some(error);
-        let soon = now + (hold.policy.ttl / 20).min(Duration::from_millis(200));
-        let due = earliest(state.due, Some(soon));
-        schedule(&hold, &mut state, due);
     }
 }

@@ -1,6 +1,7 @@
 //! The error type.
 
 use std::sync::Arc;
+use std::time::Duration;
 use std::{fmt, io};
 
 /// Why a call failed. "The body" is that of the call that raised the error, not of its callers.
@@ -83,6 +84,16 @@ impl LockError {
 
     pub(crate) fn is_in_doubt(&self) -> bool {
         self.0.in_doubt
+    }
+
+    /// The same failure, for a caller whose own request it was not.
+    pub(crate) fn retold(&self) -> Self {
+        Self::new(self.kind(), self.cause())
+    }
+
+    pub(crate) fn busy(holder: impl fmt::Display, waited: Option<Duration>) -> Self {
+        let waited = waited.map(|waited| format!(", after waiting {waited:.0?}"));
+        Self::new(ErrorKind::Busy, format!("held by {holder}{}", waited.unwrap_or_default()))
     }
 
     pub(crate) fn for_key(mut self, key: &str) -> Self {

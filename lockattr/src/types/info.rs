@@ -3,8 +3,8 @@
 use std::fmt;
 use std::time::Duration;
 
-use crate::backend::Limit;
-use crate::types::token;
+use super::options::Limit;
+use super::token;
 
 /// A snapshot of one lock, from [`Client::inspect`](crate::Client::inspect).
 #[derive(Clone, Debug)]
@@ -33,7 +33,7 @@ impl LockInfo {
         self.holders.iter().filter_map(Holder::time_left).max()
     }
 
-    /// The length of the queue. A quorum and Redisson's format keep none.
+    /// The length of the queue, with the callers that this client keeps behind it. A quorum and Redisson's format keep none.
     #[must_use]
     pub fn waiters(&self) -> usize {
         self.waiters
@@ -84,6 +84,11 @@ impl Holder {
     #[must_use]
     pub fn permits(&self) -> Option<u32> {
         (self.limit != Limit::READ).then_some(self.limit.0)
+    }
+
+    /// It has no owner and no expiry, so it will never come free.
+    pub(crate) fn is_data(&self) -> bool {
+        self.token.is_none() && self.time_left.is_none()
     }
 
     fn origin(&self) -> Option<token::Origin<'_>> {

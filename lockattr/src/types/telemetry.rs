@@ -1,8 +1,10 @@
 //! Events and metrics for a lock's life. All is at debug level while all is well.
+//!
+//! These run the user's subscriber and recorder, so they are called through `env::report`.
 
 use std::time::Duration;
 
-use crate::types::error::{ErrorKind, LockError};
+use super::error::{ErrorKind, LockError};
 
 /// The code that asks for a lock.
 pub struct Site {

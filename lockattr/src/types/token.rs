@@ -6,7 +6,7 @@ use std::fmt::Write;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-pub(crate) const MARKER: &str = "lockattr1:";
+const MARKER: &str = "lockattr1:";
 
 #[derive(Clone)]
 pub(crate) struct Token {
@@ -14,19 +14,30 @@ pub(crate) struct Token {
     pub(crate) serial: u64,
 }
 
+/// Who a client is.
+pub(crate) struct Identity {
+    /// Random, in hex.
+    pub(crate) client: String,
+    pub(crate) process: u32,
+    pub(crate) host: String,
+}
+
 /// One client's source of tokens.
 pub(crate) struct Mint {
-    pub(crate) client: String,
+    client: Arc<str>,
     origin: String,
     next: AtomicU64,
 }
 
 impl Mint {
-    pub(crate) fn new() -> Self {
-        let host = hostname::get().unwrap_or_default();
-        let mut origin = format!("{}:", std::process::id());
-        push_word(&mut origin, &host.to_string_lossy().replace(':', "?"), 64);
-        Self { client: uuid::Uuid::new_v4().simple().to_string(), origin, next: AtomicU64::new(1) }
+    pub(crate) fn new(identity: Identity) -> Self {
+        let mut origin = format!("{}:", identity.process);
+        push_word(&mut origin, &identity.host.replace(':', "?"), 64);
+        Self { client: identity.client.into(), origin, next: AtomicU64::new(1) }
+    }
+
+    pub(crate) fn client(&self) -> &Arc<str> {
+        &self.client
     }
 
     pub(crate) fn token(&self, function: &str) -> Token {

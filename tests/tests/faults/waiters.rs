@@ -1,5 +1,6 @@
 use std::time::Instant;
 
+use futures_util::FutureExt;
 use futures_util::future::try_join_all;
 use lockattr::Guard;
 use lockattr_tests::{Server, eventually, has_waiters, ms, soon};
@@ -33,10 +34,12 @@ async fn idle_load_does_not_grow_with_waiters() {
         let client = server.client();
         let guard = client.lock(if is_ours { "k" } else { "other" }).acquire().await.unwrap();
         server.run(&["SET", "k", "another library", "NX", "PX", "600000"]);
-        let tasks: Vec<_> = (0..2000)
-            .map(|_| tokio::spawn(client.lock("k").wait_forever().run(async {})))
-            .collect();
-        eventually!("all have asked", server.calls("evalsha") >= 2000);
+        let mut calls = Box::pin(try_join_all(
+            (0..2000).map(|_| client.lock("k").wait_forever().run(async {})),
+        ));
+        assert!(tokio::task::unconstrained(&mut calls).now_or_never().is_none());
+        let tasks = tokio::spawn(calls);
+        eventually!("they are in line", server.calls("evalsha") > 2);
         has_waiters(&client, "k", if is_ours { 2000 } else { 0 }).await;
 
         let commands = || server.info::<u32>("total_commands_processed").unwrap();
@@ -50,7 +53,7 @@ async fn idle_load_does_not_grow_with_waiters() {
         if !is_ours {
             server.run(&["DEL", "k"]);
         }
-        soon(try_join_all(tasks)).await.unwrap().into_iter().for_each(Result::unwrap);
+        soon(tasks).await.unwrap().unwrap();
         assert_eq!(server.keys(), [""; 0]);
     }
 }

@@ -1,24 +1,34 @@
-//! Locks within one process: the state machine of `lock.lua`, on the caller's clock.
+//! Locks within one process, on the caller's clock.
 //!
-//! A renewed lease never expires, since its owner cannot die alone. Nothing runs in the background:
-//! when a lease can expire, the first waiter is told when to ask again.
+//! Each key has a `State`. Nothing runs in the background: every step first brings its lock up to
+//! the present, and a waiter sleeps until its bell rings or a holder expires.
 
-use std::collections::{HashMap, VecDeque};
+pub(super) mod state;
+
+use std::collections::HashMap;
 use std::future::ready;
-use std::sync::atomic::{AtomicI64, Ordering};
-use std::sync::{Arc, Mutex};
+use std::sync::atomic::{AtomicI64, AtomicU64, Ordering};
+use std::sync::{Arc, Mutex, Weak};
 use std::time::{Duration, SystemTime};
 
+use futures_util::future::BoxFuture;
+use tokio::sync::Notify;
 use tokio::time::Instant;
 
-use super::{Answer, Backend, Key, Kind, Limit, Pending, Terms, Ticket};
-use crate::backend::lines::{Grant, Lines};
-use crate::types::info::{Holder, LockInfo};
-use crate::types::util::locked;
+use super::{Abandoned, Backend, Bid, Claim, Grant, Owner, Pending};
+use crate::env;
+use crate::types::error::{LockError, Result};
+use crate::types::info::LockInfo;
+use crate::types::key::Key;
+use crate::types::locked;
+use crate::types::options::{Limit, Terms, Wait};
+use crate::types::time::{deadline_after, earliest, timeout_at};
+use state::{Seat, Standing, State};
 
-pub(crate) struct Memory {
+#[derive(Default)]
+pub(super) struct Memory {
     table: Mutex<Table>,
-    lines: Arc<Lines>,
+    next_seat: AtomicU64,
     fence: AtomicI64,
 }
 
@@ -29,199 +39,163 @@ struct Table {
     sweep_at: usize,
 }
 
-#[derive(Default)]
-struct State {
-    holders: Vec<Claim>,
-    queue: VecDeque<Claim>,
-}
-
-struct Claim {
-    ticket: Ticket,
-    terms: Terms,
-    /// When it was last granted or renewed.
-    since: Instant,
-}
-
-impl Claim {
-    fn is(&self, ticket: &Ticket) -> bool {
-        self.ticket.token.serial == ticket.token.serial
-            && self.ticket.token.text == ticket.token.text
-    }
-
-    fn expiry(&self) -> Option<Instant> {
-        (!self.terms.renewed).then(|| self.since + self.terms.ttl)
-    }
-
-    /// Never shortens a lease that has an expiry.
-    fn extend(&mut self, terms: Terms, now: Instant) {
-        if terms.renewed || self.expiry().is_none_or(|expiry| expiry < now + terms.ttl) {
-            (self.terms, self.since) = (terms, now);
-        }
-    }
-
-    fn is_live(&self, now: Instant) -> bool {
-        self.expiry().is_none_or(|expiry| expiry > now)
-    }
-
-    fn describe(&self, now: Instant) -> Holder {
-        Holder {
-            token: Some(self.ticket.token.text.to_string()),
-            time_left: self.expiry().map(|expiry| expiry - now),
-            limit: self.terms.limit,
-        }
-    }
-}
-
-impl State {
-    fn fits(&self, limit: Limit) -> bool {
-        let limit = self.holders.iter().map(|holder| holder.terms.limit).fold(limit, Limit::min);
-        self.holders.len() < limit.0 as usize
-    }
-
-    fn advance(&mut self, lines: &Lines, now: Instant) {
-        while self.queue.front().is_some_and(|first| self.fits(first.terms.limit))
-            && let Some(first) = self.queue.pop_front()
-        {
-            let grant = Grant { from: now, span: first.terms.ttl };
-            lines.hand_off(&first.ticket.key, first.ticket.token.serial, Some(grant));
-            self.holders.push(Claim { since: now, ..first });
-        }
-    }
-
-    fn first_to_expire(&self) -> Option<&Claim> {
-        self.holders.iter().min_by_key(|holder| (holder.terms.renewed, holder.expiry()))
-    }
-
-    /// The first waiter, and when it must look again.
-    fn alarm(&self) -> Option<(u64, Instant)> {
-        Some((self.queue.front()?.ticket.token.serial, self.first_to_expire()?.expiry()?))
-    }
+/// A seat in one lock, given up on drop.
+struct MemoryClaim {
+    memory: Arc<Memory>,
+    key: Key,
+    seat: Option<u64>,
 }
 
 impl Memory {
-    pub(crate) fn new(lines: Arc<Lines>) -> Self {
-        Self { table: Mutex::default(), lines, fence: AtomicI64::new(0) }
-    }
-
-    fn change<T: Send + 'static>(
-        &self,
-        key: &Key,
-        step: impl FnOnce(&mut State, Instant) -> T,
-    ) -> Pending<'static, T> {
+    fn change<T>(&self, key: &Key, step: impl FnOnce(&mut State, Instant) -> T) -> T {
         let mut table = locked(&self.table);
         let now = Instant::now();
         let state = table.locks.entry(key.clone()).or_default();
         let alarm = state.alarm();
-        state.holders.retain(|holder| holder.is_live(now));
+        state.advance(now);
         let result = step(state, now);
-        state.advance(&self.lines, now);
-        if let Some((serial, _)) = state.alarm().filter(|new| Some(*new) != alarm) {
-            self.lines.hand_off(key, serial, None);
-        }
-        if state.holders.is_empty() {
+        state.advance(now);
+        let bells = state.bells(alarm);
+        if state.is_free(now) {
             table.locks.remove(key);
         }
         if table.locks.len() > table.sweep_at {
-            table.locks.retain(|_, state| {
-                !state.queue.is_empty() || state.holders.iter().any(|h| h.is_live(now))
-            });
+            table.locks.retain(|_, state| !state.is_free(now));
             table.sweep_at = 2 * table.locks.len() + 64;
         }
-        Box::pin(ready(Ok(result)))
+        drop(table);
+        bells.iter().for_each(|bell| bell.notify_one());
+        result
+    }
+
+    async fn wait_for(self: Arc<Self>, bid: Bid) -> Result<Grant> {
+        // Nothing else in an uncontended call would ever let other tasks run.
+        tokio::task::coop::consume_budget().await;
+        let bell = (bid.wait != Wait::Never).then(Arc::<Notify>::default);
+        let mut claim = MemoryClaim { memory: self.clone(), key: bid.key.clone(), seat: None };
+        let mut has_waited = false;
+        loop {
+            let (standing, holder, now) = self.change(&bid.key, |state, now| {
+                let mut standing = claim.seat.map_or(Standing::Absent, |id| state.look(id, now));
+                if let Standing::Absent = standing {
+                    let id = *claim.seat.insert(self.next_seat.fetch_add(1, Ordering::Relaxed));
+                    state.arrive(
+                        id,
+                        Seat::new(bid.token.text.clone(), bid.terms, bell.clone()),
+                        now,
+                    );
+                    standing = state.look(id, now);
+                }
+                let is_held = matches!(standing, Standing::Holds);
+                (standing, state.holders(now).take(usize::from(!is_held)).next(), now)
+            });
+            let Some(holder) = holder else {
+                let until = self.deadline(now, bid.terms);
+                return Ok(Grant { claim: Box::new(claim), token: bid.token, until, has_waited });
+            };
+            let (Standing::Waits(alarm), Some(bell), false) = (standing, &bell, bid.wait.is_over())
+            else {
+                return Err(LockError::busy(holder, bell.map(|_| now - bid.began)));
+            };
+            if !std::mem::replace(&mut has_waited, true) {
+                let key = bid.key.clone();
+                env::report(move || tracing::debug!(key = &*key, %holder, "waiting for lock"));
+            }
+            timeout_at(earliest(alarm, bid.wait.deadline()), bell.notified()).await;
+        }
+    }
+}
+
+impl MemoryClaim {
+    fn leave(&mut self, keep_until: Option<Instant>) -> bool {
+        let leave = |id| self.memory.change(&self.key, |state, _| state.leave(id, keep_until));
+        self.seat.take().is_some_and(leave)
+    }
+}
+
+impl Claim for MemoryClaim {
+    fn extend(&self, terms: Terms) -> Pending<bool> {
+        let (memory, key, seat) = (self.memory.clone(), self.key.clone(), self.seat);
+        Box::pin(async move {
+            Ok(seat
+                .is_some_and(|id| memory.change(&key, |state, now| state.extend(id, terms, now))))
+        })
+    }
+
+    fn release(mut self: Box<Self>, keep_until: Option<Instant>) -> Pending<bool> {
+        Box::pin(ready(Ok(self.leave(keep_until))))
+    }
+
+    fn abandon(mut self: Box<Self>, keep_until: Option<Instant>, _reason: Abandoned) {
+        self.leave(keep_until);
+    }
+
+    fn watch(&self, owner: Weak<dyn Owner>) -> bool {
+        self.seat
+            .is_some_and(|id| self.memory.change(&self.key, |state, _| state.set_owner(id, owner)))
+    }
+}
+
+impl Drop for MemoryClaim {
+    fn drop(&mut self) {
+        self.leave(None);
     }
 }
 
 impl Backend for Memory {
-    fn kind(&self) -> Kind {
-        Kind::Memory
+    fn admit(&self, _limit: Limit) -> Result<()> {
+        env::runtime().map(drop)
     }
 
-    fn acquire<'a>(&'a self, ticket: &'a Ticket, terms: Terms, wait: bool) -> Pending<'a, Answer> {
-        self.change(&ticket.key, |state, now| {
-            state.advance(&self.lines, now);
-            let claim = Claim { ticket: ticket.clone(), terms, since: now };
-            if let Some(held) = state.holders.iter_mut().find(|holder| holder.is(ticket)) {
-                held.extend(terms, now);
-                return Answer::Granted;
-            }
-            let has_room = state.queue.is_empty() && state.fits(terms.limit);
-            let Some(ahead) =
-                state.first_to_expire().filter(|_| !has_room).map(|h| h.describe(now))
-            else {
-                state.holders.push(claim);
-                return Answer::Granted;
-            };
-            if !wait {
-                return Answer::Refused(ahead);
-            }
-            if !state.queue.iter().any(|waiter| waiter.is(ticket)) {
-                state.queue.push_back(claim);
-            }
-            Answer::Queued(ahead)
-        })
+    fn acquire(self: Arc<Self>, bid: Bid) -> Pending<Grant> {
+        Box::pin(self.wait_for(bid))
     }
 
-    fn renew<'a>(&'a self, ticket: &'a Ticket, terms: Terms) -> Pending<'a, bool> {
-        self.change(&ticket.key, |state, now| {
-            let held = state.holders.iter_mut().find(|holder| holder.is(ticket));
-            held.map(|held| held.extend(terms, now)).is_some()
-        })
+    fn deadline(&self, from: Instant, terms: Terms) -> Option<Instant> {
+        deadline_after(from, terms.ttl).filter(|_| !terms.renewed)
     }
 
-    fn release<'a>(&'a self, ticket: &'a Ticket, delay: Duration) -> Pending<'a, bool> {
-        self.change(&ticket.key, |state, now| {
-            let held = state.holders.iter().position(|holder| holder.is(ticket));
-            match held {
-                Some(at) if delay.is_zero() => drop(state.holders.remove(at)),
-                Some(at) => {
-                    let held = &mut state.holders[at];
-                    (held.terms.ttl, held.terms.renewed, held.since) = (delay, false, now);
-                }
-                None if !delay.is_zero() => {}
-                None => state.queue.retain(|waiter| !waiter.is(ticket)),
-            }
-            held.is_some()
-        })
+    fn io_timeout(&self) -> Option<Duration> {
+        None
     }
 
-    fn draw_fence<'a>(&'a self, _keys: &'a [Key]) -> Pending<'a, i64> {
+    fn spawn(&self, task: BoxFuture<'static, ()>) {
+        if let Ok(runtime) = env::runtime() {
+            env::spawn(&runtime, task);
+        }
+    }
+
+    fn draw_fence(&self, _keys: &[Key]) -> Pending<i64> {
         // As on Redis, so that a store that outlives the process accepts its next run.
         let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_micros();
         self.fence.fetch_max(i64::try_from(now).unwrap_or(0), Ordering::SeqCst);
         Box::pin(ready(Ok(self.fence.fetch_add(1, Ordering::SeqCst))))
     }
 
-    fn inspect<'a>(&'a self, key: &'a Key) -> Pending<'a, Option<LockInfo>> {
-        self.change(key, |state, now| {
-            state.advance(&self.lines, now);
-            let describe = |claim: &Claim| {
-                let holder = claim.describe(now);
-                Holder { time_left: holder.time_left.or(Some(claim.terms.ttl)), ..holder }
-            };
-            let holders: Vec<_> = state.holders.iter().map(describe).collect();
-            (!holders.is_empty()).then(|| LockInfo {
-                key: key.to_string(),
-                holders,
-                waiters: state.queue.len(),
-            })
-        })
+    fn inspect(&self, key: &Key) -> Pending<Option<LockInfo>> {
+        let info = self.change(key, |state, now| LockInfo {
+            key: key.to_string(),
+            holders: state.holders(now).collect(),
+            waiters: state.waiters(),
+        });
+        Box::pin(ready(Ok(Some(info).filter(|info| !info.holders.is_empty()))))
     }
 
-    fn force_release<'a>(&'a self, key: &'a Key) -> Pending<'a, bool> {
-        self.change(key, |state, _| {
-            let holders = std::mem::take(&mut state.holders);
-            for owner in holders.iter().filter_map(|holder| holder.ticket.owner.upgrade()) {
-                owner.revoked(key);
-            }
-            !holders.is_empty()
-        })
+    fn force_release(&self, key: &Key) -> Pending<bool> {
+        let owners = self.change(key, |state, _| state.force());
+        owners.iter().flatten().filter_map(Weak::upgrade).for_each(|owner| owner.revoked(key));
+        Box::pin(ready(Ok(!owners.is_empty())))
     }
 
-    fn keys<'a>(&'a self, _prefix: &'a str) -> Pending<'a, Vec<Key>> {
+    fn keys(&self) -> Pending<Vec<Key>> {
         Box::pin(ready(Ok(locked(&self.table).locks.keys().cloned().collect())))
     }
 
-    fn ping(&self) -> Pending<'_, ()> {
+    fn ping(self: Arc<Self>) -> Pending<()> {
         Box::pin(ready(Ok(())))
+    }
+
+    fn is_settled(&self) -> bool {
+        true
     }
 }

@@ -1,11 +1,41 @@
-#[cfg(test)]
-mod model_test;
-pub(crate) mod native;
-pub(crate) mod quorum;
-pub(crate) mod redisson;
-mod reply;
-pub(crate) mod transport;
+//! Locks in Redis, as three stores over one transport.
+//!
+//! `native` is our own format, with a queue. `redisson` is that library's, and `quorum` votes among
+//! independent native servers. Each request is one command or one call of a script in `scripts/`,
+//! whose arguments and replies `wire` writes and reads.
 
 #[cfg(test)]
-use super::Memory;
-use super::{Answer, Backend, Key, Kind, Limit, Native, Pending, Standing, Terms, Ticket};
+mod model_test;
+mod native;
+mod quorum;
+mod redisson;
+mod transport;
+mod wire;
+
+use std::sync::Arc;
+
+use super::remote::{Lines, Remote};
+use super::{Backend, Protocol, Settings};
+use crate::types::error::{LockError, Result};
+use crate::types::token::Mint;
+use native::Native;
+use quorum::Quorum;
+use redisson::Redisson;
+use transport::Plan;
+
+pub(super) fn open(settings: &Settings, mint: &Arc<Mint>) -> Result<Arc<dyn Backend>> {
+    let lines = Arc::<Lines>::default();
+    if settings.is_quorum {
+        return Ok(Remote::new(Quorum::new(settings, mint, &lines)?, lines, settings, mint));
+    }
+    let url = settings.urls.first().ok_or_else(|| LockError::config("there is no URL"))?;
+    let plan = Plan::new(url, settings)?;
+    Ok(match settings.protocol {
+        Protocol::Native => {
+            Remote::new(Native::new(plan, settings, mint, lines.clone()), lines, settings, mint)
+        }
+        Protocol::Redisson => {
+            Remote::new(Redisson::new(plan, settings, lines.clone()), lines, settings, mint)
+        }
+    })
+}

@@ -1,4 +1,4 @@
-//! Locks in our own format, on one Redis deployment. `lock.lua` is the other half.
+//! Locks in our own format, on one Redis deployment. The scripts are the other half.
 
 use std::sync::{Arc, LazyLock};
 use std::time::Duration;
@@ -6,176 +6,208 @@ use std::time::Duration;
 use redis::Value;
 use tokio::time::Instant;
 
-use super::{Answer, Backend, Key, Kind, Pending, Standing, Terms, Ticket, reply};
-use crate::backend::lines::{CHECK_IN, Grant, Lines};
-use crate::backend::redis::transport::{Net, Plan, Request, Script, parse};
-use crate::types::error::Result;
+use super::transport::{Net, Plan, Reply, Request, Script, odd_reply};
+use super::wire;
+use crate::backend::remote::Lines;
+use crate::backend::remote::store::{Abilities, Batch, Holding, Report, Seized, Sent, Store};
+use crate::backend::{Pending, Settings};
+use crate::types::error::{LockError, Result};
 use crate::types::info::LockInfo;
-use crate::types::util::{after, millis};
+use crate::types::key::{Key, Prefix};
+use crate::types::options::{Limit, Terms};
+use crate::types::time::{deadline_after, millis};
+use crate::types::token::{Mint, Token};
 
-static LOCK: LazyLock<Script> = LazyLock::new(|| Script::new(include_str!("lock.lua")));
-static FENCE: LazyLock<Script> = LazyLock::new(|| Script::new(include_str!("fence.lua")));
+pub(super) const SOURCE: &str = concat!(
+    include_str!("scripts/bare.lua"),
+    include_str!("scripts/record.lua"),
+    include_str!("scripts/lock.lua")
+);
 
-pub(crate) struct Native {
-    pub(super) net: Net,
+static LOCK: LazyLock<Script> = LazyLock::new(|| Script::new(SOURCE));
+static FENCE: LazyLock<Script> = LazyLock::new(|| Script::new(include_str!("scripts/fence.lua")));
+
+#[derive(Clone)]
+pub(super) struct Native {
+    net: Net,
     client: Arc<str>,
+    prefix: Prefix,
     /// A client's wake-up channel is this, then its id.
     channels: Arc<str>,
-    fence_counter: Key,
+    /// On a quorum's server, a key's releases are announced on this, then the key.
+    announcements: Option<Arc<str>>,
     /// The zero of the clock readings that waiters leave in Redis.
     epoch: Instant,
+    is_replicated: bool,
 }
 
 impl Native {
-    pub(crate) fn new(plan: Plan, prefix: &str, client: &str, lines: Arc<Lines>) -> Self {
+    pub(super) fn new(plan: Plan, settings: &Settings, mint: &Mint, lines: Arc<Lines>) -> Self {
         let epoch = Instant::now();
-        // A hand-off is not known to be replicated until the waiter has asked for it again.
-        let trusted = !plan.waits_for_replicas();
-        let net = plan.open(move |_, message| {
-            if let Some((key, serial, grant)) = hand_off(message, epoch) {
-                lines.hand_off(key, serial, trusted.then_some(grant));
+        let listener = move |_: &str, message: &str| {
+            if let Some((key, serial, from, span)) = hand_off(message, epoch) {
+                lines.hand_off(key, serial, from, span);
             }
-        });
-        Self::over(net, prefix, client, epoch)
+        };
+        Self { epoch, ..Self::listening(plan, settings, mint, listener) }
     }
 
-    pub(super) fn over(net: Net, prefix: &str, client: &str, epoch: Instant) -> Self {
+    /// One server of a quorum. Its requests go out even once the vote is decided.
+    pub(super) fn voter(plan: Plan, settings: &Settings, mint: &Mint, lines: Arc<Lines>) -> Self {
+        let base: Arc<str> = format!("{}lockattr:freed:", settings.prefix.as_str()).into();
+        let announcements = Some(base.clone());
+        let listener = move |channel: &str, _: &str| {
+            lines.freed(channel.strip_prefix(&*base).unwrap_or_default())
+        };
+        Self { announcements, ..Self::listening(plan, settings, mint, listener) }
+    }
+
+    fn listening(
+        plan: Plan,
+        settings: &Settings,
+        mint: &Mint,
+        listener: impl Fn(&str, &str) + Send + Sync + 'static,
+    ) -> Self {
         Self {
-            net,
-            client: client.into(),
-            channels: format!("{prefix}lockattr:wake:").into(),
-            fence_counter: format!("{prefix}lockattr:fence").into(),
-            epoch,
+            is_replicated: plan.waits_for_replicas(),
+            net: plan.open(listener),
+            client: mint.client().clone(),
+            prefix: settings.prefix.clone(),
+            channels: format!("{}lockattr:wake:", settings.prefix.as_str()).into(),
+            announcements: None,
+            epoch: Instant::now(),
+        }
+    }
+
+    pub(super) fn announce(&self, key: &str) {
+        if let Some(base) = &self.announcements {
+            self.net.post(Request::command("PUBLISH", &[base, key].concat().into()).arg(""));
         }
     }
 
     fn request(&self, verb: &'static str, key: &Key) -> Request {
-        Request::script(&LOCK, key)
-            .arg(verb)
-            .arg(self.net.beside(key, &self.channels))
-            .arg(self.net.sharding())
+        let request =
+            Request::script(&LOCK, key).arg(verb).arg(self.net.beside(key, &self.channels));
+        self.for_vote(request.arg(self.net.sharding()))
     }
 
-    fn stamp(&self) -> u64 {
-        u64::try_from(self.epoch.elapsed().as_millis()).unwrap_or(0)
+    fn for_vote(&self, request: Request) -> Request {
+        if self.announcements.is_some() { request.even_if_abandoned() } else { request }
     }
 
-    /// A request that never joins the queue.
-    pub(super) fn attempt(&self, ticket: &Ticket, terms: Terms) -> Request {
-        let request = self.request("acquire", &ticket.key).arg(&ticket.token.text);
-        request.arg(millis(terms.ttl)).arg(u64::from(terms.limit.0)).replicated()
-    }
-
-    /// The bulk verbs read whole values, which is cheap only where no queue is likely.
-    fn owner_request(&self, [single, bulk]: [&'static str; 2], ticket: &Ticket) -> Request {
-        let request = if ticket.seized {
-            self.request(bulk, &ticket.key).mergeable()
-        } else {
-            self.request(single, &ticket.key)
+    fn exchanging(&self, key: &Key, batch: &Batch) -> Request {
+        let request = self.request("exchange", key).arg(&self.client);
+        let request = match &self.announcements {
+            Some(base) => request.arg(base),
+            None => request.arg(""),
         };
-        request.arg(&ticket.token.text)
-    }
-
-    pub(super) fn releasing(&self, ticket: &Ticket, delay: Duration) -> Request {
-        let request = if delay.is_zero() {
-            self.owner_request(["release", "release_all"], ticket)
-        } else {
-            self.request("release_in", &ticket.key).arg(&ticket.token.text).arg(millis(delay))
-        };
-        request.even_if_abandoned()
-    }
-
-    pub(super) fn renewing(&self, ticket: &Ticket, ttl: Duration) -> Request {
-        self.owner_request(["renew", "renew_all"], ticket)
-            .arg(millis(ttl))
-            .replicated()
-            .patience(ttl / 8)
-    }
-
-    async fn join(&self, ticket: &Ticket, terms: Terms) -> Result<Answer> {
-        let channel = [&*self.net.beside(&ticket.key, &self.channels), &self.client].concat();
-        let request = self.attempt(ticket, terms).arg(self.stamp()).listening(channel);
-        reply::answer(self.net.send(request).await?)
+        // A full server can fail an ask, and would fail the other keys' requests with it.
+        let request = if batch.asks.is_empty() { request.mergeable() } else { request.listed() };
+        request
+            .arg(wire::steps(batch, u64::try_from(self.epoch.elapsed().as_millis()).unwrap_or(0)))
     }
 }
 
 /// Reads `serial stamp span key`.
-fn hand_off(message: &str, epoch: Instant) -> Option<(&str, u64, Grant)> {
+fn hand_off(message: &str, epoch: Instant) -> Option<(&str, u64, Instant, Duration)> {
     let mut fields = message.splitn(4, ' ');
     let mut number = || fields.next()?.parse::<u64>().ok();
     let (serial, stamp, span) = (number()?, number()?, number()?);
-    let from = after(epoch, Duration::from_millis(stamp))?;
-    Some((fields.next()?, serial, Grant { from, span: Duration::from_millis(span) }))
+    let from = deadline_after(epoch, Duration::from_millis(stamp))?;
+    Some((fields.next()?, serial, from, Duration::from_millis(span)))
 }
 
-impl Backend for Native {
-    fn kind(&self) -> Kind {
-        Kind::Native
+fn set_if_free(reply: Reply) -> Result<Seized> {
+    match reply.value {
+        Value::Okay => reply.replicated.map(|()| Seized::Granted),
+        Value::Nil => Ok(Seized::Held(None)),
+        _ => Err(odd_reply()),
+    }
+}
+
+impl Store for Native {
+    fn abilities(&self) -> Abilities {
+        Abilities { has_queue: true, confirms_grants: self.is_replicated }
     }
 
-    fn seize<'a>(&'a self, ticket: &'a Ticket, ttl: Duration) -> Option<Pending<'a, bool>> {
-        Some(Box::pin(async move {
-            let request = Request::command("SET", &ticket.key).arg(&ticket.token.text);
-            let reply =
-                self.net.send(request.arg("NX").arg("PX").arg(millis(ttl)).replicated()).await?;
-            if reply.value == Value::Nil { Ok(false) } else { reply.replicated.map(|()| true) }
-        }))
-    }
-
-    fn acquire<'a>(&'a self, ticket: &'a Ticket, terms: Terms, wait: bool) -> Pending<'a, Answer> {
-        if wait {
-            return Box::pin(self.join(ticket, terms));
+    fn seize(&self, key: &Key, token: &Token, terms: Terms) -> Sent<Seized> {
+        if terms.limit != Limit::EXCLUSIVE {
+            let request = self.exchanging(key, &wire::one_try(token, terms));
+            return wire::send_tracked(&self.net, request.replicated(), wire::seized);
         }
-        Box::pin(async move { reply::answer(self.net.send(self.attempt(ticket, terms)).await?) })
+        let request = Request::command("SET", key)
+            .arg(&token.text)
+            .arg("NX")
+            .arg("PX")
+            .arg(millis(terms.ttl));
+        wire::send_tracked(&self.net, self.for_vote(request).replicated(), set_if_free)
     }
 
-    fn check_in<'a>(&'a self, key: &'a Key) -> Option<Pending<'a, Standing>> {
-        Some(Box::pin(async move {
-            let request = self
-                .request("check_in", key)
-                .arg(&self.client)
-                .arg(self.stamp())
-                .patience(CHECK_IN / 2);
-            let (queued, holding, holder) = parse(self.net.send(request).await?.value)?;
-            Ok(Standing { queued, holding, holder: reply::holder(holder) })
-        }))
+    fn exchange(&self, key: &Key, batch: &Batch) -> Sent<Report> {
+        let mut request = self.exchanging(key, batch).patience(wire::STALLED);
+        if batch.listens {
+            request = request.listening(match &self.announcements {
+                Some(base) => [&**base, key].concat(),
+                None => [&*self.net.beside(key, &self.channels), &self.client].concat(),
+            });
+        }
+        let asks = batch.asks.len();
+        wire::send_tracked(&self.net, request, move |reply| wire::report(reply.value, asks))
     }
 
-    fn renew<'a>(&'a self, ticket: &'a Ticket, terms: Terms) -> Pending<'a, bool> {
-        Box::pin(
-            async move { reply::confirmed(self.net.send(self.renewing(ticket, terms.ttl)).await?) },
+    fn renew(&self, holding: &Holding, ttl: Duration) -> Pending<bool> {
+        let Holding { key, token, is_alone } = holding;
+        // The bulk verbs read whole values, which is cheap only where no queue is likely.
+        let request = if *is_alone {
+            self.request("renew_all", key).mergeable()
+        } else {
+            self.request("renew", key)
+        };
+        wire::send(
+            &self.net,
+            request.arg(&token.text).arg(millis(ttl)).replicated().urgent().patience(ttl / 8),
+            wire::confirmed,
         )
     }
 
-    fn release<'a>(&'a self, ticket: &'a Ticket, delay: Duration) -> Pending<'a, bool> {
-        Box::pin(async move { parse(self.net.send(self.releasing(ticket, delay)).await?.value) })
+    fn release(&self, holding: &Holding, keep: Duration) -> Pending<bool> {
+        let Holding { key, token, is_alone } = holding;
+        let request = if *is_alone && keep.is_zero() {
+            self.request("release_all", key).mergeable().arg(&token.text)
+        } else {
+            self.request("release", key).arg(&token.text).arg(millis(keep))
+        };
+        wire::send(&self.net, request, wire::confirmed)
     }
 
-    fn draw_fence<'a>(&'a self, _keys: &'a [Key]) -> Pending<'a, i64> {
+    fn draw_fence(&self, _keys: &[Key]) -> Pending<i64> {
+        let counter = format!("{}lockattr:fence", self.prefix.as_str()).into();
+        wire::send(&self.net, Request::script(&FENCE, &counter).replicated(), wire::fence)
+    }
+
+    fn inspect(&self, key: &Key) -> Pending<Option<LockInfo>> {
+        wire::send(&self.net, self.request("inspect", key), wire::info)
+    }
+
+    fn force_release(&self, key: &Key) -> Pending<bool> {
+        wire::send(&self.net, self.request("force", key).even_if_abandoned(), wire::forced)
+    }
+
+    fn keys(&self) -> Pending<Vec<Key>> {
+        let this = self.clone();
         Box::pin(async move {
-            reply::fence(
-                self.net.send(Request::script(&FENCE, &self.fence_counter).replicated()).await?,
-            )
+            wire::lock_keys(&this.net, this.prefix.as_str(), "string", |key| {
+                this.request("is_lock", key)
+            })
+            .await
         })
     }
 
-    fn inspect<'a>(&'a self, key: &'a Key) -> Pending<'a, Option<LockInfo>> {
-        Box::pin(
-            async move { reply::info(key, self.net.send(self.request("inspect", key)).await?) },
-        )
+    fn outage(&self, key: &Key) -> Option<LockError> {
+        self.net.outage(key)
     }
 
-    fn force_release<'a>(&'a self, key: &'a Key) -> Pending<'a, bool> {
-        Box::pin(async move {
-            reply::forced(self.net.send(self.request("force", key).even_if_abandoned()).await?)
-        })
-    }
-
-    fn keys<'a>(&'a self, prefix: &'a str) -> Pending<'a, Vec<Key>> {
-        Box::pin(reply::lock_keys(&self.net, prefix, "string", |key| self.request("is_lock", key)))
-    }
-
-    fn ping(&self) -> Pending<'_, ()> {
-        Box::pin(self.net.ping())
+    fn ping(&self) -> Pending<()> {
+        Box::pin(self.net.clone().ping())
     }
 }

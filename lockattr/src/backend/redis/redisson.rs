@@ -1,26 +1,35 @@
-//! Locks in the format of Redisson's `RLock`. `redisson.lua` is the other half.
+//! Locks in the format of Redisson's `RLock`. `scripts/redisson.lua` is the other half.
 
 use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
-use super::{Answer, Backend, Key, Kind, Limit, Pending, Terms, Ticket, reply};
-use crate::backend::lines::Lines;
-use crate::backend::redis::transport::{Net, Plan, Request, Script, parse};
+use super::transport::{Net, Plan, Request, Script};
+use super::wire;
+use crate::backend::remote::Lines;
+use crate::backend::remote::store::{Abilities, Batch, Holding, Report, Seized, Sent, Store};
+use crate::backend::{Pending, Settings};
 use crate::types::error::{LockError, Result};
 use crate::types::info::LockInfo;
-use crate::types::util::millis;
+use crate::types::key::{Key, Prefix};
+use crate::types::options::{Limit, Terms};
+use crate::types::time::millis;
+use crate::types::token::Token;
 
-static LOCK: LazyLock<Script> = LazyLock::new(|| Script::new(include_str!("redisson.lua")));
+static LOCK: LazyLock<Script> = LazyLock::new(|| Script::new(include_str!("scripts/redisson.lua")));
 
 const CHANNEL: &str = "redisson_lock__channel:";
 const FENCE_COUNTER: &str = "redisson_lock_token:";
 
-pub(crate) struct Redisson {
+#[derive(Clone)]
+pub(super) struct Redisson {
     net: Net,
+    prefix: Prefix,
+    is_replicated: bool,
 }
 
 impl Redisson {
-    pub(crate) fn new(plan: Plan, lines: Arc<Lines>) -> Self {
+    pub(super) fn new(plan: Plan, settings: &Settings, lines: Arc<Lines>) -> Self {
+        let is_replicated = plan.waits_for_replicas();
         let net = plan.open(move |channel, _| {
             // The locks `a` and `{a}` share one channel.
             let name = channel.strip_prefix(CHANNEL).unwrap_or_default();
@@ -29,31 +38,29 @@ impl Redisson {
                 lines.freed(key);
             }
         });
-        Self { net }
+        Self { net, prefix: settings.prefix.clone(), is_replicated }
     }
 
-    fn freeing(&self, verb: &'static str, key: &Key) -> Request {
-        request(verb, key).arg(helper_name(CHANNEL, key)).arg(self.net.sharding())
+    fn request(&self, verb: &'static str, key: &Key) -> Request {
+        Request::script(&LOCK, key)
+            .arg(verb)
+            .arg(helper_name(CHANNEL, key))
+            .arg(self.net.sharding())
     }
 
-    async fn draw(&self, key: &str, at_least: i64) -> Result<i64> {
-        let counter = helper_name(FENCE_COUNTER, key).into();
-        let request = request("fence", &counter).arg(at_least.to_string()).replicated();
-        reply::fence(self.net.send(request).await?)
+    fn draw(&self, key: &str, at_least: i64) -> Pending<i64> {
+        let request = self.request("fence", &helper_name(FENCE_COUNTER, key).into());
+        wire::send(&self.net, request.arg(at_least.to_string()).replicated(), wire::fence)
     }
-}
-
-fn request(verb: &'static str, key: &Key) -> Request {
-    Request::script(&LOCK, key).arg(verb)
 }
 
 fn helper_name(kind: &str, key: &str) -> String {
     if key.contains('{') { format!("{kind}{key}") } else { format!("{kind}{{{key}}}") }
 }
 
-impl Backend for Redisson {
-    fn kind(&self) -> Kind {
-        Kind::Redisson
+impl Store for Redisson {
+    fn abilities(&self) -> Abilities {
+        Abilities { has_queue: false, confirms_grants: self.is_replicated }
     }
 
     fn supports(&self, limit: Limit) -> Result<()> {
@@ -65,71 +72,71 @@ impl Backend for Redisson {
         ))
     }
 
-    fn acquire<'a>(&'a self, ticket: &'a Ticket, terms: Terms, wait: bool) -> Pending<'a, Answer> {
-        Box::pin(async move {
-            let attempt = || {
-                request("acquire", &ticket.key)
-                    .arg(&ticket.token.text)
-                    .arg(millis(terms.ttl))
-                    .replicated()
-            };
-            let answer = reply::answer(self.net.send(attempt()).await?)?;
-            let channel = helper_name(CHANNEL, &ticket.key);
-            if !wait
-                || matches!(answer, Answer::Granted)
-                || self.net.is_listening(&ticket.key, &channel)
-            {
-                return Ok(answer);
-            }
-            // Only a contended key is worth a subscription, and its release may just have passed.
-            reply::answer(self.net.send(attempt().listening(channel)).await?)
-        })
+    fn seize(&self, key: &Key, token: &Token, terms: Terms) -> Sent<Seized> {
+        let request =
+            self.request("exchange", key).arg(wire::steps(&wire::one_try(token, terms), 0));
+        wire::send_tracked(&self.net, request.replicated(), wire::seized)
     }
 
-    fn renew<'a>(&'a self, ticket: &'a Ticket, terms: Terms) -> Pending<'a, bool> {
-        let request = request("renew", &ticket.key).arg(&ticket.token.text).arg(millis(terms.ttl));
-        Box::pin(async move {
-            reply::confirmed(self.net.send(request.replicated().patience(terms.ttl / 8)).await?)
-        })
+    fn exchange(&self, key: &Key, batch: &Batch) -> Sent<Report> {
+        let mut request =
+            self.request("exchange", key).arg(wire::steps(batch, 0)).patience(wire::STALLED);
+        if batch.listens {
+            request = request.listening(helper_name(CHANNEL, key));
+        }
+        let asks = batch.asks.len();
+        wire::send_tracked(&self.net, request, move |reply| wire::report(reply.value, asks))
     }
 
-    fn release<'a>(&'a self, ticket: &'a Ticket, delay: Duration) -> Pending<'a, bool> {
-        let request = if delay.is_zero() {
-            self.freeing("release", &ticket.key).arg(&ticket.token.text)
-        } else {
-            request("release_in", &ticket.key).arg(&ticket.token.text).arg(millis(delay))
-        };
-        Box::pin(async move { parse(self.net.send(request.even_if_abandoned()).await?.value) })
+    fn renew(&self, holding: &Holding, ttl: Duration) -> Pending<bool> {
+        let request = self.request("renew", &holding.key).arg(&holding.token.text).arg(millis(ttl));
+        wire::send(&self.net, request.replicated().urgent().patience(ttl / 8), wire::confirmed)
     }
 
-    fn draw_fence<'a>(&'a self, keys: &'a [Key]) -> Pending<'a, i64> {
+    fn release(&self, holding: &Holding, keep: Duration) -> Pending<bool> {
+        let request = self.request("release", &holding.key).arg(&holding.token.text);
+        wire::send(&self.net, request.arg(millis(keep)), wire::confirmed)
+    }
+
+    fn draw_fence(&self, keys: &[Key]) -> Pending<i64> {
+        let (this, keys) = (self.clone(), keys.to_vec());
         Box::pin(async move {
             // Each key has its own counter. The first pass ends on the highest, and the second
             // lifts the others to it.
             let mut drawn = 0;
-            for key in keys {
-                drawn = self.draw(key, drawn).await?;
+            for key in &keys {
+                drawn = this.draw(key, drawn).await?;
             }
             for key in keys.iter().rev().skip(1) {
-                self.draw(key, drawn).await?;
+                this.draw(key, drawn).await?;
             }
             Ok(drawn)
         })
     }
 
-    fn inspect<'a>(&'a self, key: &'a Key) -> Pending<'a, Option<LockInfo>> {
-        Box::pin(async move { reply::info(key, self.net.send(request("inspect", key)).await?) })
+    fn inspect(&self, key: &Key) -> Pending<Option<LockInfo>> {
+        wire::send(&self.net, self.request("inspect", key), wire::info)
     }
 
-    fn force_release<'a>(&'a self, key: &'a Key) -> Pending<'a, bool> {
-        Box::pin(async move { reply::forced(self.net.send(self.freeing("force", key)).await?) })
+    fn force_release(&self, key: &Key) -> Pending<bool> {
+        wire::send(&self.net, self.request("force", key), wire::forced)
     }
 
-    fn keys<'a>(&'a self, prefix: &'a str) -> Pending<'a, Vec<Key>> {
-        Box::pin(reply::lock_keys(&self.net, prefix, "hash", |key| request("is_lock", key)))
+    fn keys(&self) -> Pending<Vec<Key>> {
+        let this = self.clone();
+        Box::pin(async move {
+            wire::lock_keys(&this.net, this.prefix.as_str(), "hash", |key| {
+                this.request("is_lock", key)
+            })
+            .await
+        })
     }
 
-    fn ping(&self) -> Pending<'_, ()> {
-        Box::pin(self.net.ping())
+    fn outage(&self, key: &Key) -> Option<LockError> {
+        self.net.outage(key)
+    }
+
+    fn ping(&self) -> Pending<()> {
+        Box::pin(self.net.clone().ping())
     }
 }

@@ -12,7 +12,9 @@ use super::node::Server;
 use super::request::Operation;
 use super::{Reply, Request, Script};
 use crate::types::error::{LockError, Result};
-use crate::types::util::{locked, millis};
+use crate::types::locked;
+use crate::types::receipt::Receipt;
+use crate::types::time::millis;
 
 pub(super) struct Job {
     pub(super) request: Request,
@@ -20,6 +22,16 @@ pub(super) struct Job {
 }
 
 impl Job {
+    pub(super) fn is_abandoned(&self) -> bool {
+        self.reply.is_closed()
+    }
+
+    /// False if it is not to be sent after all.
+    fn depart(&self) -> bool {
+        (self.request.even_if_abandoned || !self.is_abandoned())
+            && self.request.receipt.as_ref().is_none_or(Receipt::depart)
+    }
+
     pub(super) fn fail(self, error: LockError) {
         let _ = self.reply.send(Err(Failure::Final(error)));
     }
@@ -30,6 +42,7 @@ impl Job {
     }
 
     fn answer(self, value: Value, replicated: &Result<()>) {
+        self.request.receipt.iter().for_each(Receipt::answer);
         let _ = self.reply.send(Ok(Reply { value, replicated: replicated.clone() }));
     }
 }
@@ -92,34 +105,35 @@ impl Session {
         acks: usize,
     ) -> (Batch, Pipeline) {
         let mut groups: Vec<Vec<Job>> = Vec::new();
+        let mut subscriptions = Vec::new();
         let mut parts = Vec::with_capacity(jobs.size_hint().0);
-        for mut job in jobs.filter(|job| job.request.even_if_abandoned || !job.reply.is_closed()) {
+        for job in jobs.filter(Job::depart) {
             if let Some(channel) = job.request.channel.as_ref().filter(|_| !job.request.asking) {
                 let mut channels = locked(&self.status.channels);
                 if !channels.contains(channel) {
                     channels.insert(channel.clone());
                     self.channels = channels.len();
-                    parts.push(Part::Subscription(channel.clone()));
+                    subscriptions.push(Part::Subscription(channel.clone()));
                 }
             }
             // A cluster takes several keys only from one slot, and not while that slot moves.
             if job.request.shared.is_some() && !self.server.context.is_cluster {
-                job.request.channel = None;
                 match groups.iter_mut().find(|group| group[0].request.merges_with(&job.request)) {
                     Some(group) => group.push(job),
                     None => groups.push(vec![job]),
                 }
             } else {
                 parts.extend(job.request.asking.then_some(Part::Asking));
-                parts.push(if job.request.shared.is_some() {
+                parts.push(if job.request.is_listed {
                     Part::Merged(vec![job])
                 } else {
                     Part::One(job)
                 });
             }
         }
-        // First, so that a release still precedes its task's next acquisition.
-        parts.splice(..0, groups.into_iter().map(Part::Merged));
+        // Subscriptions first, so that no wake-up is missed. Then the groups, so that a release
+        // still precedes its task's next acquisition.
+        parts.splice(..0, subscriptions.into_iter().chain(groups.into_iter().map(Part::Merged)));
 
         let mut pipeline = Pipeline::with_capacity(parts.len() + 1);
         for part in &parts {
@@ -189,6 +203,7 @@ impl Session {
                 (part, Value::ServerError(error)) if error.code() == "NOSCRIPT" => {
                     again.extend(part.into_jobs().into_iter().map(|mut job| {
                         job.request.needs_source = true;
+                        job.request.receipt.iter().for_each(Receipt::bounce);
                         job
                     }));
                 }
@@ -198,6 +213,9 @@ impl Session {
                         retire();
                     }
                     for job in part.into_jobs() {
+                        let ending =
+                            if outcome.is_ok() { Receipt::bounce } else { Receipt::answer };
+                        job.request.receipt.iter().for_each(ending);
                         match outcome.clone() {
                             Ok(detour) => job.detour(detour),
                             Err(error) => job.fail(error),

@@ -1,26 +1,29 @@
 //! Routes keys to the shards of a cluster.
 //!
-//! The redis crate's cluster client replays requests unseen, has no timeout for one shard, and
-//! forgets a channel whose slot moves. A lock must know of each, so only routing is done here, over
-//! the same connections as for a single server.
+//! The redis crate's cluster client sends a request again after a broken connection, unseen, and
+//! its one setting against that also stops it following redirects. It does not say whether a
+//! request left, and it drops a channel whose slot moves. A lock must know of each, so only routing
+//! is done here, over the same connections as for a single server.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::pin::pin;
 use std::sync::{Arc, Mutex, Once, Weak};
 use std::time::Duration;
 
 use futures_util::future::{BoxFuture, select_ok};
+use futures_util::stream::{FuturesUnordered, StreamExt};
 use redis::Value;
 use tokio::sync::Notify;
 use tokio::time::{sleep, timeout};
 
 use super::node::Node;
 use super::plan::{Acks, Context};
+use super::replicas::Census;
 use super::url::Address;
 use super::{Request, Topology, parse, slot};
-use crate::lease::watchdog;
+use crate::env;
 use crate::types::error::{LockError, Result};
-use crate::types::util::locked;
+use crate::types::locked;
 
 /// The least and the most time between two readings of the slot map.
 const REFRESH: [Duration; 2] = [Duration::from_millis(50), Duration::from_millis(500)];
@@ -40,7 +43,7 @@ pub(super) struct Cluster {
 #[derive(Default)]
 struct View {
     /// Seeds, primaries and replicas: any of them may be the last that answers.
-    nodes: HashMap<Address, Arc<Node>>,
+    nodes: BTreeMap<Address, Arc<Node>>,
     /// First slot, last slot and owner, sorted.
     ranges: Vec<(u16, u16, Arc<Node>)>,
     /// Redirects since `ranges` was read.
@@ -134,15 +137,36 @@ impl Cluster {
         }
     }
 
+    /// If one node's map would lower a count of replicas, the maps of all the primaries that
+    /// answer, and how many primaries there are.
+    async fn second_opinions(&self, shards: &[Shard]) -> Option<(Vec<Vec<Shard>>, usize)> {
+        let (mut primaries, mut is_lower) = (BTreeMap::new(), false);
+        for shard in shards.iter().filter(|_| self.context.acks == Acks::Connected) {
+            let node = locked(&self.view).node(shard.primary.clone(), &self.context);
+            is_lower |=
+                shard.connected_replicas < node.expected_replicas().unwrap_or(shard.replicas.len());
+            primaries.insert(&shard.primary, node);
+        }
+        if !is_lower {
+            return None;
+        }
+        let maps: FuturesUnordered<_> = primaries.values().map(|node| self.ask(node)).collect();
+        let maps: Vec<_> = maps.take_until(sleep(REFRESH[1])).collect().await;
+        Some((maps.into_iter().flatten().collect(), primaries.len()))
+    }
+
     async fn refresh(&self) {
-        let mut nodes: Vec<Arc<Node>> = locked(&self.view).nodes.values().cloned().collect();
-        fastrand::shuffle(&mut nodes);
-        let Some(first) = nodes.first() else { return };
+        let nodes: Vec<Arc<Node>> = locked(&self.view).nodes.values().cloned().collect();
+        let Some(first) = nodes.get(env::random() as usize % nodes.len().max(1)) else { return };
         let shards = match timeout(ONE_NODE, self.ask(first)).await {
             Ok(Ok(shards)) => Ok(shards),
             _ => select_ok(nodes.iter().map(|node| Box::pin(self.ask(node))))
                 .await
                 .map(|(shards, _)| shards),
+        };
+        let opinions = match &shards {
+            Ok(shards) => self.second_opinions(shards).await,
+            Err(_) => None,
         };
         let mut view = locked(&self.view);
         view.failure = shards.as_ref().err().cloned();
@@ -157,14 +181,27 @@ impl Cluster {
             view.moved.clear();
             view.ranges.clear();
             for Shard { slots: (first, last), primary, replicas, connected_replicas } in shards {
+                let seen = |shards: &Vec<Shard>| {
+                    Some(shards.iter().find(|shard| shard.primary == primary)?.connected_replicas)
+                };
+                let listed = replicas.len();
+                let census = match &opinions {
+                    Some((maps, observers)) => Census {
+                        counts: maps.iter().filter_map(seen).collect(),
+                        observers: *observers,
+                        listed,
+                    },
+                    None => Census { counts: vec![connected_replicas], observers: 1, listed },
+                };
                 for replica in replicas {
                     view.node(replica, &self.context);
                 }
                 let owner = view.node(primary, &self.context);
-                owner.expect_replicas(connected_replicas);
+                owner.expect_replicas(&census);
                 view.ranges.push((first, last, owner));
             }
         }
+        drop(view);
         self.refreshed.notify_waiters();
     }
 }
@@ -196,17 +233,18 @@ impl Topology for Arc<Cluster> {
 
     fn discover(&self) -> BoxFuture<'_, Result<()>> {
         Box::pin(async {
-            let runtime = watchdog::runtime()?;
+            env::start_background()?;
             let refreshed = pin!(self.refreshed.notified());
-            self.started
-                .call_once(|| drop(runtime.spawn(watch(Arc::downgrade(self), self.stale.clone()))));
+            self.started.call_once(|| {
+                env::spawn_background(watch(Arc::downgrade(self), self.stale.clone()))
+            });
             if locked(&self.view).ranges.is_empty() {
                 self.suspect();
                 refreshed.await;
             }
             let view = locked(&self.view);
             let failure = view.failure.as_ref().filter(|_| view.ranges.is_empty());
-            failure.map_or(Ok(()), |error| Err(LockError::new(error.kind(), error.cause())))
+            failure.map_or(Ok(()), |error| Err(error.retold()))
         })
     }
 

@@ -7,16 +7,16 @@ use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 use redis::aio::{AsyncPushSender, MultiplexedConnection};
 use redis::io::tcp::TcpSettings;
-use redis::io::tcp::socket2::{SockRef, TcpKeepalive};
+use redis::io::tcp::socket2::TcpKeepalive;
 use redis::{
     AsyncConnectionConfig, ConnectionAddr, ConnectionInfo, InfoDict, IntoConnectionInfo,
     RedisResult,
 };
-use tokio::net::TcpStream;
 
 use super::failure;
 use super::node::Server;
 use super::url::Address;
+use crate::env;
 use crate::types::error::Result;
 
 /// Stops a firewall from silently dropping an idle connection.
@@ -40,7 +40,7 @@ pub(super) async fn connect(server: &Server, pushes: impl AsyncPushSender) -> Re
                 insecure: false,
                 tls_params: None,
             };
-            certificates.client(info(server, target).map_err(explain)?)?
+            super::tls::client(certificates, info(server, target).map_err(explain)?)?
         }
         (Address::Tcp(host, port), _) => {
             return tcp(server, host, *port, config).await.map_err(explain);
@@ -60,9 +60,7 @@ async fn tcp(
     port: u16,
     config: AsyncConnectionConfig,
 ) -> RedisResult<Connected> {
-    let stream = TcpStream::connect((host, port)).await?;
-    stream.set_nodelay(true)?;
-    SockRef::from(&stream).set_tcp_keepalive(&KEEPALIVE)?;
+    let stream = env::connect(host, port).await?;
     let (connection, driver) =
         MultiplexedConnection::new_with_config(&server.context.login, stream, config).await?;
     Ok((connection, driver.boxed()))
@@ -87,10 +85,11 @@ pub(super) async fn warn_of_eviction(server: &Server, mut connection: Multiplexe
             info.get::<String>("maxmemory_policy").filter(|policy| policy != "noeviction")
         && !warned.swap(true, Ordering::Relaxed)
     {
-        tracing::warn!(
-            server = server.name,
-            policy,
-            "Redis may evict locks when it is full; set maxmemory-policy to noeviction"
-        );
+        let server = server.name.clone();
+        env::report(move || {
+            let advice =
+                "Redis may evict locks when it is full; set maxmemory-policy to noeviction";
+            tracing::warn!(server, policy, "{advice}");
+        });
     }
 }

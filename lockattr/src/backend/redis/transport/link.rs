@@ -5,7 +5,6 @@
 
 use std::collections::{HashSet, VecDeque};
 use std::pin::pin;
-
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
@@ -13,87 +12,125 @@ use futures_util::stream::{FuturesOrdered, StreamExt};
 use redis::aio::{AsyncPushSender, MultiplexedConnection};
 use redis::{PushInfo, PushKind, Value};
 use tokio::runtime::Handle;
-use tokio::sync::{Notify, mpsc};
-use tokio::time::{Instant, sleep, timeout};
+use tokio::sync::Notify;
+use tokio::time::{Instant, sleep, sleep_until, timeout};
 
 use super::batch::{Batch, Job, Session};
 use super::dial;
 use super::failure::Detour;
+use super::mailbox::Mailbox;
 use super::node::Server;
 use super::plan::Acks;
 use super::relay::relayed;
-use crate::types::error::LockError;
-use crate::types::util::locked;
+use crate::env;
+use crate::types::error::{LockError, Result};
+use crate::types::locked;
 
-/// Bounds the time for which one script blocks Redis.
-const MAX_BATCH: usize = 256;
 /// Enough to keep both ends busy. Beyond it, requests wait and so form larger batches.
 const MAX_IN_FLIGHT: usize = 4;
 /// Nothing ever unsubscribes. A link with this many channels makes way for a new one.
-const MAX_CHANNELS: usize = 4096;
+const MAX_CHANNELS: usize = 32_768;
 
-pub(super) struct Link {
-    jobs: mpsc::UnboundedSender<Job>,
-    status: Arc<Status>,
-}
+/// Dropping it retires the connection, which still finishes what it was given.
+pub(super) struct Link(Arc<Status>);
 
 pub(super) struct Status {
-    /// Since when a reply is owed, and a factor for the round trips that it takes.
-    owed: Mutex<Option<(Instant, u32)>>,
+    mailbox: Mailbox,
+    pulse: Mutex<Pulse>,
     pub(super) channels: Mutex<HashSet<String>>,
     closed: Notify,
 }
 
+struct Pulse {
+    /// Since when a reply is owed and none has come.
+    silent_since: Option<Instant>,
+    /// `None` until it has connected.
+    round_trip: Option<Duration>,
+}
+
 impl Link {
-    pub(super) fn open(runtime: &Handle, server: Arc<Server>, waits: bool) -> Self {
-        let (jobs, queue) = mpsc::unbounded_channel();
+    pub(super) fn open(
+        runtime: &Handle,
+        server: Arc<Server>,
+        waits: bool,
+        dial_at: Instant,
+    ) -> Self {
         let status = Arc::new(Status {
-            owed: Mutex::new(Some((Instant::now(), 4))),
+            mailbox: Mailbox::default(),
+            pulse: Mutex::new(Pulse { silent_since: Some(dial_at), round_trip: None }),
             channels: Mutex::default(),
             closed: Notify::new(),
         });
-        runtime.spawn(Box::pin(relayed(run(server, status.clone(), queue, waits))));
-        Self { jobs, status }
+        env::spawn(
+            runtime,
+            Box::pin(relayed(run(server, Running(status.clone()), waits, dial_at))),
+        );
+        Self(status)
     }
 
-    pub(super) fn is_usable(&self, patience: Option<Duration>) -> bool {
-        let is_stalled = |patience| {
-            locked(&self.status.owed)
-                .is_some_and(|(since, trips)| since.elapsed() > patience * trips)
-        };
-        !self.jobs.is_closed() && !patience.is_some_and(is_stalled)
+    pub(super) fn is_open(&self) -> bool {
+        self.0.mailbox.is_open()
     }
 
-    pub(super) fn is_listening(&self, channel: &str) -> bool {
-        !self.jobs.is_closed() && locked(&self.status.channels).contains(channel)
+    pub(super) fn has_connected(&self) -> bool {
+        self.is_open() && locked(&self.0.pulse).round_trip.is_some()
+    }
+
+    /// A slow link is not a stalled one, so its own round trips count too.
+    pub(super) fn is_stalled(&self, patience: Duration) -> bool {
+        let pulse = locked(&self.0.pulse);
+        let patience =
+            pulse.round_trip.map_or(patience * 4, |round_trip| patience.max(round_trip * 3));
+        pulse.silent_since.is_some_and(|since| since.elapsed() > patience)
     }
 
     pub(super) fn push(&self, job: Job) {
-        if let Err(refused) = self.jobs.send(job) {
-            refused.0.detour(Detour::Reconnect(LockError::unavailable("the connection closed")));
+        if let Some(job) = self.0.mailbox.push(job) {
+            job.detour(Detour::Reconnect(LockError::unavailable("the connection closed")));
         }
+    }
+
+    /// Closes the connection without waiting for its replies.
+    pub(super) fn abort(self) {
+        self.0.closed.notify_one();
     }
 }
 
-async fn run(
-    server: Arc<Server>,
-    status: Arc<Status>,
-    mut queue: mpsc::UnboundedReceiver<Job>,
-    waits: bool,
-) {
-    let limit = server.context.connect_timeout;
-    let connection = timeout(limit, dial::connect(&server, pushes(&server, &status)))
-        .await
-        .unwrap_or_else(|_| {
-            Err(LockError::unavailable(format!(
-                "cannot connect to {}: no answer within {limit:?}",
-                server.name
-            )))
-        });
+impl Drop for Link {
+    fn drop(&mut self) {
+        self.0.mailbox.close();
+    }
+}
+
+/// Fails the jobs of a task that its runtime drops.
+struct Running(Arc<Status>);
+
+impl Drop for Running {
+    fn drop(&mut self) {
+        drop(self.0.mailbox.drain());
+    }
+}
+
+async fn run(server: Arc<Server>, running: Running, waits: bool, dial_at: Instant) {
+    let (status, limit) = (&running.0, server.context.connect_timeout);
+    if dial_at > Instant::now() {
+        sleep_until(dial_at).await;
+    }
+    let unanswered =
+        |cause| LockError::unavailable(format!("cannot connect to {}: {cause}", server.name));
+    let connection: Result<_> = tokio::select! {
+        biased;
+        connection = timeout(limit, dial::connect(&server, pushes(&server, status))) => {
+            connection.unwrap_or_else(|_| Err(unanswered(format!("no answer within {limit:?}"))))
+        }
+        () = status.closed.notified() => Err(unanswered("no answer yet".into())),
+    };
+    *locked(&server.outage) = connection.as_ref().err().cloned();
     let was_connected = connection.is_ok();
     let mut unsent = Vec::new();
     let error = match connection {
         Ok((connection, driver)) => {
+            locked(&status.pulse).round_trip = Some(dial_at.elapsed() / 2);
             let driving = async {
                 driver.await;
                 // `feed` hears of the end, and has jobs to answer.
@@ -101,15 +138,13 @@ async fn run(
             };
             tokio::select! {
                 biased;
-                error = feed(&server, &status, connection, &mut queue, &mut unsent, waits) => error,
+                error = feed(&server, status, connection, &mut unsent, waits) => error,
                 never = driving => never,
             }
         }
         Err(error) => error,
     };
-    queue.close();
-    while queue.recv_many(&mut unsent, usize::MAX).await > 0 {}
-    for job in unsent {
+    for job in unsent.into_iter().chain(status.mailbox.drain()) {
         if was_connected {
             job.detour(Detour::Reconnect(error.clone()))
         } else {
@@ -141,7 +176,6 @@ async fn feed(
     server: &Arc<Server>,
     status: &Arc<Status>,
     connection: MultiplexedConnection,
-    queue: &mut mpsc::UnboundedReceiver<Job>,
     unsent: &mut Vec<Job>,
     waits: bool,
 ) -> LockError {
@@ -149,21 +183,26 @@ async fn feed(
     let silence =
         || LockError::unavailable(format!("{} did not answer within {io_timeout:?}", server.name));
     // Each `WAIT` can take half the timeout, so two in flight could pass for a dead connection.
-    let window = if waits { 1 } else { MAX_IN_FLIGHT };
-    if timeout(io_timeout, dial::warn_of_eviction(server, connection.clone())).await.is_err() {
-        return silence();
+    let (window, most) = if waits { (1, 1) } else { (MAX_IN_FLIGHT, 2 * MAX_IN_FLIGHT) };
+    let mut closed = pin!(status.closed.notified());
+    tokio::select! {
+        biased;
+        () = dial::warn_of_eviction(server, connection.clone()) => {}
+        () = &mut closed => return silence(),
+        () = sleep(io_timeout) => return silence(),
     }
     let mut session = Session::new(server.clone(), status.clone());
     let mut replicas = Replicas::default();
     let mut batches: VecDeque<Batch> = VecDeque::new();
     let mut replies = FuturesOrdered::new();
-    let mut closed = pin!(status.closed.notified());
     // Left running between batches: setting a timer for each would cost more than its rare firing.
     let mut alarm = pin!(sleep(io_timeout));
-    let mut is_open = true;
+    let (mailbox, mut is_open, mut heard) = (&status.mailbox, true, Instant::now());
+    let mut is_new = true;
+    let mut round_trip = locked(&status.pulse).round_trip;
 
     let error = loop {
-        if !unsent.is_empty() && batches.len() < window {
+        if !unsent.is_empty() {
             let Ok(acks) = (if waits {
                 timeout(io_timeout, replicas.needed(server, connection.clone())).await
             } else {
@@ -180,11 +219,12 @@ async fn feed(
                 batches.push_back(batch);
             }
             if session.channels > MAX_CHANNELS {
-                queue.close();
+                mailbox.close();
             }
         }
         let oldest = batches.front().map(|batch| batch.sent);
-        *locked(&status.owed) = oldest.map(|sent| (sent, 1));
+        *locked(&status.pulse) =
+            Pulse { silent_since: oldest.map(|sent| sent.max(heard)), round_trip };
         if oldest.is_none() && !is_open {
             break LockError::unavailable("the connection was retired");
         }
@@ -192,8 +232,16 @@ async fn feed(
             biased;
             Some(reply) = replies.next() => match reply {
                 Ok(values) => {
-                    if let Some(batch) = batches.pop_front() && session.unpack(batch, values, unsent, || queue.close()) {
+                    let Some(batch) = batches.pop_front() else { continue };
+                    let was_first = std::mem::take(&mut is_new);
+                    heard = Instant::now();
+                    // One slow reply says little of the next.
+                    round_trip = Some(round_trip.map_or(heard - batch.sent, |old| (old * 7 + (heard - batch.sent)) / 8));
+                    if session.unpack(batch, values, unsent, || mailbox.close()) {
                         replicas = Replicas::default();
+                    }
+                    if was_first && mailbox.is_open() {
+                        server.answered();
                     }
                 }
                 Err(error) => break LockError::unavailable(format!("the connection to {} failed: {error}", server.name)),
@@ -203,11 +251,11 @@ async fn feed(
                 Some(deadline) if deadline > Instant::now() => alarm.as_mut().reset(deadline),
                 _ => break silence(),
             },
-            count = queue.recv_many(unsent, MAX_BATCH), if is_open && batches.len() < window => is_open = count > 0,
+            is_more = mailbox.take(unsent, batches.len() >= window), if is_open && batches.len() < most => is_open = is_more,
         }
     };
     // Before anyone hears of the failure and tries again.
-    queue.close();
+    mailbox.close();
     for batch in batches {
         batch.fail(&error.clone().in_doubt());
     }

@@ -1,5 +1,8 @@
 //! Gets a request to the server that owns its key. Knows nothing of locks.
 //!
+//! A `Topology` names the `Node` for a key. A node has a `Link` for each runtime that uses it: one
+//! connection, and a task that sends whatever is in its `Mailbox` as one `Batch`.
+//!
 //! A request is sent again here only when it is certain not to have run, as after a redirect. Any
 //! other failure goes to the caller, marked in doubt if the server may have carried it out.
 
@@ -9,9 +12,12 @@ mod cluster;
 mod dial;
 mod failure;
 mod link;
+mod mailbox;
 mod node;
 mod plan;
 mod relay;
+#[cfg(any(feature = "cluster", feature = "sentinel"))]
+mod replicas;
 mod request;
 #[cfg(feature = "sentinel")]
 mod sentinel;
@@ -21,16 +27,16 @@ mod slot;
 mod tls;
 mod url;
 
-use std::borrow::Borrow;
 use std::sync::Arc;
 
 use futures_util::future::{BoxFuture, try_join_all};
 use redis::{FromRedisValue, Value};
 
+use crate::env;
 use crate::types::error::{LockError, Result};
 use failure::Detour;
 use node::Node;
-pub(crate) use plan::{Credentials, Plan, Settings};
+pub(crate) use plan::Plan;
 pub(crate) use request::{Reply, Request, Script};
 
 /// Enough for a slot that moves twice under one request.
@@ -81,31 +87,19 @@ pub(crate) struct Net {
 impl Net {
     /// The request is on its way before the future is polled, if its route is known. So requests
     /// from one task to one server leave in order.
-    pub(crate) fn send(&self, request: Request) -> impl Future<Output = Result<Reply>> {
-        Self::deliver(self, request)
-    }
-
-    /// As `send`, for a reply that is awaited elsewhere.
-    pub(crate) fn send_detached(
-        &self,
-        request: Request,
-    ) -> impl Future<Output = Result<Reply>> + use<> {
-        Self::deliver(self.clone(), request)
-    }
-
-    fn deliver<N: Borrow<Self>>(net: N, request: Request) -> impl Future<Output = Result<Reply>> {
-        let mut state = match net.borrow().topology.route(&request.key) {
+    pub(crate) fn send(&self, request: Request) -> impl Future<Output = Result<Reply>> + use<> {
+        let mut state = match self.topology.route(&request.key) {
             Some(node) => Ok((node.submit(request), node)),
             None => Err(Box::new(request)),
         };
+        let net = self.clone();
         async move {
-            let net = net.borrow();
             let mut detours = 0;
             loop {
                 let (sent, node) = match state {
                     Ok(sent) => sent,
                     Err(request) => {
-                        let node = net.discover(&request.key).await?;
+                        let node = Box::pin(net.discover(&request.key)).await?;
                         (node.submit(*request), node)
                     }
                 };
@@ -141,7 +135,7 @@ impl Net {
     }
 
     async fn discover(&self, key: &str) -> Result<Arc<Node>> {
-        self.topology.discover().await?;
+        env::shielded(self.topology.discover()).await?;
         self.topology
             .route(key)
             .ok_or_else(|| LockError::unavailable("no server owns the key's slot"))
@@ -156,12 +150,12 @@ impl Net {
         if self.is_cluster { "sharded" } else { "" }
     }
 
-    pub(crate) fn is_listening(&self, key: &str, channel: &str) -> bool {
-        self.topology.route(key).is_some_and(|node| node.is_listening(channel))
+    pub(crate) fn outage(&self, key: &str) -> Option<LockError> {
+        self.topology.route(key)?.outage()
     }
 
-    pub(crate) async fn ping(&self) -> Result<()> {
-        self.topology.discover().await?;
+    pub(crate) async fn ping(self) -> Result<()> {
+        env::shielded(self.topology.discover()).await?;
         let nodes = self.topology.primaries();
         try_join_all(
             nodes
@@ -173,7 +167,7 @@ impl Net {
     }
 
     pub(crate) async fn scan(&self, prefix: &str, redis_type: &'static str) -> Result<Scan> {
-        self.topology.discover().await?;
+        env::shielded(self.topology.discover()).await?;
         let escape = |c| "*?[]\\".contains(c).then_some('\\').into_iter().chain([c]);
         let pattern = prefix.chars().flat_map(escape).chain(['*']).collect();
         Ok(Scan { nodes: self.topology.primaries(), cursor: 0, pattern, redis_type })
@@ -207,6 +201,9 @@ impl Scan {
 }
 
 pub(crate) fn parse<T: FromRedisValue>(value: Value) -> Result<T> {
-    T::from_redis_value(value)
-        .map_err(|_| LockError::unavailable("Redis gave a reply of an unexpected shape").in_doubt())
+    T::from_redis_value(value).map_err(|_| odd_reply())
+}
+
+pub(crate) fn odd_reply() -> LockError {
+    LockError::unavailable("Redis gave a reply of an unexpected shape").in_doubt()
 }

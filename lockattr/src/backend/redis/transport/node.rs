@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use futures_util::FutureExt;
 use redis::FromRedisValue;
-use tokio::runtime::{Handle, Id};
+use tokio::runtime::Handle;
 use tokio::sync::oneshot;
 use tokio::time::Instant;
 
@@ -19,8 +19,17 @@ use super::link::Link;
 use super::plan::{Acks, Context};
 use super::url::Address;
 use super::{Reply, Request, parse};
+use crate::env::{self, RuntimeId};
 use crate::types::error::{LockError, Result};
-use crate::types::util::{locked, require_runtime};
+use crate::types::locked;
+use crate::types::time::doubled;
+
+/// The pause before a dial doubles with each that has gone unanswered.
+const FIRST_PAUSE: Duration = Duration::from_millis(5);
+const LONGEST_PAUSE: Duration = Duration::from_millis(500);
+
+/// Dials that need no pause: one for each kind of link, and one more for a connection that had died.
+const FREE_DIALS: u32 = 4;
 
 pub(super) struct Node {
     server: Arc<Server>,
@@ -33,13 +42,39 @@ pub(super) struct Server {
     pub(super) name: String,
     pub(super) context: Arc<Context>,
     pub(super) eviction_checked: AtomicBool,
-    /// The replicas that the topology counts as healthy, and when it last counted that many.
-    pub(super) replicas: Mutex<(usize, Instant)>,
+    /// The replicas that the topology counts as healthy, and when a majority last did.
+    pub(super) replicas: Mutex<(usize, Option<Instant>)>,
+    /// How many dials there have been since the server last answered, and when the last is due.
+    dials: Mutex<(u32, Instant)>,
+    /// The last dial's failure.
+    pub(super) outage: Mutex<Option<LockError>>,
+}
+
+impl Server {
+    fn next_dial(&self) -> Instant {
+        let (count, last) = &mut *locked(&self.dials);
+        let pause =
+            count.checked_sub(FREE_DIALS).map(|rounds| doubled(FIRST_PAUSE, rounds, LONGEST_PAUSE));
+        let now = Instant::now();
+        // Links that are opened while one waits dial with it.
+        if *last <= now {
+            (*count, *last) = (
+                count.saturating_add(1),
+                now.max(*last + pause.map_or(Duration::ZERO, env::jitter)),
+            );
+        }
+        *last
+    }
+
+    /// A new connection has worked.
+    pub(super) fn answered(&self) {
+        locked(&self.dials).0 = 0;
+    }
 }
 
 #[derive(Clone, Copy, PartialEq)]
 struct Lane {
-    runtime: Id,
+    runtime: RuntimeId,
     waits: bool,
 }
 
@@ -50,9 +85,15 @@ impl Node {
             address,
             context: context.clone(),
             eviction_checked: AtomicBool::new(false),
-            replicas: Mutex::new((0, Instant::now())),
+            replicas: Mutex::new((0, None)),
+            outage: Mutex::default(),
+            dials: Mutex::new((0, Instant::now())),
         };
         Arc::new(Self { server: Arc::new(server), links: Mutex::default() })
+    }
+
+    pub(super) fn outage(&self) -> Option<LockError> {
+        locked(&self.server.outage).clone()
     }
 
     pub(super) fn address(&self) -> &Address {
@@ -61,16 +102,34 @@ impl Node {
 
     /// A lower count must persist before it applies. A replica also drops out for a moment when
     /// it is promoted, and that is just when this node must not grant alone.
-    #[cfg_attr(not(any(feature = "cluster", feature = "sentinel")), allow(dead_code))]
-    pub(super) fn expect_replicas(&self, count: usize) {
-        let mut replicas = locked(&self.server.replicas);
-        if count >= replicas.0 || replicas.1.elapsed() > Duration::from_secs(1) {
-            *replicas = (count, Instant::now());
+    #[cfg(any(feature = "cluster", feature = "sentinel"))]
+    pub(super) fn expect_replicas(&self, census: &super::replicas::Census) {
+        let (mut replicas, now) = (locked(&self.server.replicas), Instant::now());
+        let (count, agreed) = &mut *replicas;
+        match census.agreed() {
+            Some(new)
+                if new >= *count || agreed.is_none_or(|at| now > at + Duration::from_secs(1)) =>
+            {
+                (*count, *agreed) = (new, Some(now));
+            }
+            Some(_) => {}
+            None if agreed.is_none() => *count = census.listed,
+            None => (*count, *agreed) = (census.highest().max(*count), Some(now)),
         }
     }
 
+    /// `None` until a majority has agreed on a count.
+    #[cfg(feature = "cluster")]
+    pub(super) fn expected_replicas(&self) -> Option<usize> {
+        let (count, agreed) = *locked(&self.server.replicas);
+        agreed.map(|_| count)
+    }
+
     fn lane(&self, runtime: &Handle, replicated: bool) -> Lane {
-        Lane { runtime: runtime.id(), waits: replicated && self.server.context.acks != Acks::None }
+        Lane {
+            runtime: env::runtime_id(runtime),
+            waits: replicated && self.server.context.acks != Acks::None,
+        }
     }
 
     pub(super) fn submit(
@@ -79,7 +138,7 @@ impl Node {
     ) -> impl Future<Output = Result<Reply, Failure>> + use<> {
         let (reply, answer) = oneshot::channel();
         let job = Job { request, reply };
-        match require_runtime() {
+        match env::runtime() {
             Ok(runtime) => self.enqueue(&runtime, job),
             Err(error) => job.fail(error),
         }
@@ -89,17 +148,32 @@ impl Node {
         answer.map(move |answer| answer.unwrap_or_else(|_| Err(ended())))
     }
 
+    /// A lane has two links at most. While the first is stalled, a second is tried beside it, and
+    /// takes its place once it has connected.
     fn enqueue(&self, runtime: &Handle, job: Job) {
         let lane = self.lane(runtime, job.request.replicated);
         let mut links = locked(&self.links);
-        if let Some((_, link)) =
-            links.iter().find(|(at, link)| *at == lane && link.is_usable(job.request.patience))
-        {
-            return link.push(job);
+        let is_fit = |link: &Link| {
+            link.is_open()
+                && !job.request.patience.is_some_and(|patience| link.is_stalled(patience))
+        };
+        if let Some((_, link)) = links.iter().rfind(|(at, link)| *at == lane && is_fit(link)) {
+            link.push(job);
+            let mut own = links.iter().enumerate().filter(|(_, (at, _))| *at == lane);
+            if let (Some((first, _)), Some((_, (_, second)))) = (own.next(), own.next())
+                && second.has_connected()
+            {
+                links.remove(first);
+            }
+            return;
         }
-        // A link that is let go still finishes what it was given.
-        links.retain(|(at, link)| *at != lane && link.is_usable(None));
-        let link = Link::open(runtime, self.server.clone(), lane.waits);
+        links.retain(|(_, link)| link.is_open());
+        if let Some((second, _)) =
+            links.iter().enumerate().filter(|(_, (at, _))| *at == lane).nth(1)
+        {
+            links.remove(second).1.abort();
+        }
+        let link = Link::open(runtime, self.server.clone(), lane.waits, self.server.next_dial());
         link.push(job);
         links.push((lane, link));
     }
@@ -113,10 +187,5 @@ impl Node {
                 Err(LockError::unavailable(format!("{} redirected the request", self.address())))
             }
         }
-    }
-
-    pub(super) fn is_listening(&self, channel: &str) -> bool {
-        let lane = require_runtime().ok().map(|runtime| self.lane(&runtime, true));
-        locked(&self.links).iter().any(|(at, link)| Some(*at) == lane && link.is_listening(channel))
     }
 }

@@ -9,40 +9,8 @@ use redis::{ProtocolVersion, RedisConnectionInfo};
 use super::node::Node;
 use super::url::{self, Address, Shape, Url};
 use super::{Net, Topology};
+use crate::backend::{Credentials, Settings};
 use crate::types::error::{LockError, Result};
-
-#[derive(Clone, PartialEq)]
-pub(crate) struct Credentials {
-    pub(crate) user: String,
-    pub(crate) password: String,
-}
-
-#[derive(Clone)]
-pub(crate) struct Settings {
-    pub(crate) io_timeout: Duration,
-    pub(crate) connect_timeout: Duration,
-    pub(crate) replicas: Option<usize>,
-    pub(crate) credentials: Option<Credentials>,
-    #[cfg(feature = "sentinel")]
-    pub(crate) sentinel_credentials: Option<Credentials>,
-    #[cfg(feature = "tls")]
-    pub(crate) tls: super::tls::Certificates,
-}
-
-impl Default for Settings {
-    fn default() -> Self {
-        Self {
-            io_timeout: Duration::from_secs(1),
-            connect_timeout: Duration::from_secs(1),
-            replicas: None,
-            credentials: None,
-            #[cfg(feature = "sentinel")]
-            sentinel_credentials: None,
-            #[cfg(feature = "tls")]
-            tls: super::tls::Certificates::default(),
-        }
-    }
-}
 
 /// How many replicas must have a write.
 #[derive(Clone, Copy, PartialEq)]
@@ -71,16 +39,15 @@ pub(super) struct Context {
     pub(super) eviction_warned: AtomicBool,
     pub(super) login: RedisConnectionInfo,
     #[cfg(feature = "tls")]
-    pub(super) tls: Option<super::tls::Certificates>,
+    pub(super) tls: Option<crate::backend::settings::Certificates>,
 }
 
 impl Plan {
-    /// `None` for `memory://`.
-    pub(crate) fn new(url: &str, settings: &Settings) -> Result<Option<Self>> {
-        let Some(url) = url::parse(url).map_err(LockError::config)? else { return Ok(None) };
+    pub(crate) fn new(url: &str, settings: &Settings) -> Result<Self> {
+        let url = url::parse(url).map_err(LockError::config)?;
         #[cfg(feature = "tls")]
-        settings.tls.check(url.tls)?;
-        Ok(Some(Self { url, settings: settings.clone() }))
+        super::tls::check(&settings.tls, url.tls)?;
+        Ok(Self { url, settings: settings.clone() })
     }
 
     pub(crate) fn single_server(&self) -> Option<String> {
@@ -126,9 +93,12 @@ impl Plan {
                 // Sentinels store no locks.
                 let watchers =
                     Arc::new(Context { eviction_warned: AtomicBool::new(true), ..watchers });
-                let sentinels =
-                    self.url.addresses.iter().map(|address| Node::new(address.clone(), &watchers));
-                Arc::new(super::sentinel::Sentinel::new(sentinels.collect(), name, context))
+                Arc::new(super::sentinel::Sentinel::new(
+                    &self.url.addresses,
+                    watchers,
+                    name,
+                    context,
+                ))
             }
         };
         Net { topology, is_cluster }

@@ -6,6 +6,7 @@ use std::time::Duration;
 use redis::{Cmd, Value};
 
 use crate::types::error::Result;
+use crate::types::receipt::Receipt;
 
 pub(crate) struct Script {
     pub(super) source: &'static str,
@@ -38,6 +39,10 @@ pub(crate) struct Request {
     pub(super) args: Vec<Arg>,
     /// How many leading arguments it shares with the requests that it can be merged with.
     pub(super) shared: Option<usize>,
+    /// Its reply is a list with one value for each key.
+    pub(super) is_listed: bool,
+    pub(super) receipt: Option<Receipt>,
+    pub(super) is_urgent: bool,
     pub(super) channel: Option<String>,
     pub(super) patience: Option<Duration>,
     pub(super) replicated: bool,
@@ -69,6 +74,9 @@ impl Request {
             key: key.clone(),
             args: Vec::with_capacity(8),
             shared: None,
+            is_listed: false,
+            receipt: None,
+            is_urgent: false,
             channel: None,
             patience: None,
             replicated: false,
@@ -87,6 +95,23 @@ impl Request {
     /// It answers with one value for each key. The request may move ahead of others in its batch.
     pub(crate) fn mergeable(mut self) -> Self {
         self.shared = Some(self.args.len());
+        self.listed()
+    }
+
+    /// It is answered as a mergeable request is, but goes alone.
+    pub(crate) fn listed(mut self) -> Self {
+        self.is_listed = true;
+        self
+    }
+
+    pub(crate) fn tracked(mut self, receipt: &Receipt) -> Self {
+        self.receipt = Some(receipt.clone());
+        self
+    }
+
+    /// It goes ahead of all other requests, and does not wait for room on the connection.
+    pub(crate) fn urgent(mut self) -> Self {
+        self.is_urgent = true;
         self
     }
 

@@ -5,7 +5,7 @@ use std::fmt;
 
 use percent_encoding::percent_decode_str;
 
-use super::Credentials;
+use crate::backend::Credentials;
 
 pub(super) struct Url {
     pub(super) shape: Shape,
@@ -27,7 +27,7 @@ pub(super) enum Shape {
     Sentinel(String),
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Address {
     Tcp(String, u16),
     Unix(String),
@@ -45,16 +45,12 @@ impl fmt::Display for Address {
 
 const SCHEMES: &str = "the URL must start with redis://, rediss://, valkey://, unix://, memory://, redis+cluster:// or redis+sentinel://";
 
-/// `None` for `memory://`.
-pub(super) fn parse(text: &str) -> Result<Option<Url>, String> {
+pub(super) fn parse(text: &str) -> Result<Url, String> {
     let (scheme, rest) = text.trim().split_once("://").ok_or(SCHEMES)?;
     let scheme = scheme.to_ascii_lowercase();
     let (transport, topology) = match scheme.split_once('+').unwrap_or((&scheme, "")) {
-        ("memory", "") if rest.is_empty() || rest == "/" => return Ok(None),
-        ("memory", "") => {
-            return Err("memory:// takes no name: share locks by cloning the client".into());
-        }
-        ("unix", "") | ("redis" | "valkey", "unix") => return unix(rest).map(Some),
+        ("memory", "") => return Err("each URL of a quorum must be one Redis server".into()),
+        ("unix", "") | ("redis" | "valkey", "unix") => return unix(rest),
         parts @ ("redis" | "rediss" | "valkey" | "valkeys", "" | "cluster" | "sentinel") => parts,
         _ => return Err(SCHEMES.into()),
     };
@@ -119,7 +115,7 @@ pub(super) fn parse(text: &str) -> Result<Option<Url>, String> {
     if topology == "cluster" && url.database != 0 {
         return Err("a cluster has only database 0".into());
     }
-    Ok(Some(url))
+    Ok(url)
 }
 
 fn unix(rest: &str) -> Result<Url, String> {
@@ -202,7 +198,7 @@ mod tests {
     use super::*;
 
     fn read(text: &str) -> (String, Option<(String, String)>, i64) {
-        let url = parse(text).unwrap().unwrap();
+        let url = parse(text).unwrap();
         let hosts: Vec<_> = url.addresses.iter().map(Address::to_string).collect();
         (hosts.join(","), url.credentials.map(|login| (login.user, login.password)), url.database)
     }
@@ -237,7 +233,6 @@ mod tests {
             ("redis://h:1/0?password=x@hunter2", "ambiguous"),
             ("redis://h:1?password=x@hunter2", "ambiguous"),
             ("redis://a,b", "several hosts"),
-            ("memory://hunter2", "no name"),
             ("unix://hunter2", "absolute"),
         ] {
             let message = parse(text).err().unwrap_or_else(|| panic!("{text} was accepted"));
@@ -250,10 +245,7 @@ mod tests {
     fn reads_topologies() {
         assert_eq!(read("rediss+cluster://a:1, b"), ("a:1,b:6379".into(), None, 0));
         assert_eq!(read("redis+sentinel://a,b:2/main/5"), ("a:26379,b:2".into(), None, 5));
-        assert_eq!(
-            parse("redis+sentinel://a/main").unwrap().unwrap().shape,
-            Shape::Sentinel("main".into())
-        );
+        assert_eq!(parse("redis+sentinel://a/main").unwrap().shape, Shape::Sentinel("main".into()));
         assert!(parse("redis+sentinel://a").is_err() && parse("redis+cluster://a/1").is_err());
     }
 }

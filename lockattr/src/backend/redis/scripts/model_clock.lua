@@ -1,10 +1,10 @@
--- For model_test.rs: put before lock.lua, it replaces the server's clock with the last argument,
+-- For model_test.rs: put before the native script, it replaces the server's clock with the last argument,
 -- and logs what is published. While the key `stall` exists, the next `pexpire` finds its time up.
 local server, clock = redis, tonumber(table.remove(ARGV))
 for _, key in ipairs(KEYS) do
   if tonumber(server.call('hget', 'expiries', key) or 0) <= clock then server.call('del', key) end
 end
--- Once lock.lua has read the time, it expects `pttl` to be rounded down.
+-- Once the script has read the time, it expects `pttl` to be rounded down.
 local rounding = 0
 local function fake(command, key, ...)
   local arguments = { ... }

@@ -6,37 +6,53 @@ use std::sync::Arc;
 use futures_util::FutureExt;
 use futures_util::future::{BoxFuture, select_all};
 
-use crate::backend::Key;
+use super::hold::Hold;
+use super::state::Check;
 use crate::backend::retry;
-use crate::lease::hold::Hold;
 use crate::types::error::{LockError, Result};
+use crate::types::key::Key;
 
 /// A view of a held lock. A clone is a handle, and does not prolong the hold.
 #[derive(Clone)]
 pub struct Lease {
-    pub(crate) key: Key,
-    pub(crate) token: Arc<str>,
-    pub(crate) segment: Option<u32>,
-    pub(crate) hold: Arc<Hold>,
+    key: Key,
+    token: Arc<str>,
+    segment: Option<u32>,
+    hold: Arc<Hold>,
     /// In a nested call, further holds of the call tree that cover some of its keys.
-    pub(crate) others: Box<[Arc<Hold>]>,
+    others: Box<[Arc<Hold>]>,
 }
 
 impl Lease {
-    pub(crate) fn of(hold: &Arc<Hold>, segment: Option<u32>) -> Self {
-        let first = hold
-            .state()
-            .claims
-            .first()
-            .map(|claim| (claim.ticket.key.clone(), claim.ticket.token.text.clone()));
-        let (key, token) = first.unwrap_or_default();
+    pub(crate) fn new(hold: &Arc<Hold>, key: Key, token: Arc<str>, segment: Option<u32>) -> Self {
         Self { key, token, segment, hold: hold.clone(), others: Box::default() }
+    }
+
+    /// The same hold, for a nested call that uses `key` of it.
+    pub(crate) fn narrowed(&self, key: &Key, segment: Option<u32>) -> Self {
+        Self::new(&self.hold, key.clone(), self.token.clone(), segment)
+    }
+
+    /// A lease over the holds of both. `other` must be over one hold.
+    pub(crate) fn joined(mut self, other: Self) -> Self {
+        if other.key < self.key {
+            (self.key, self.token) = (other.key, other.token);
+        }
+        if !self.holds().any(|hold| Arc::ptr_eq(hold, &other.hold)) {
+            self.others = self.holds().cloned().collect();
+            self.hold = other.hold;
+        }
+        self
+    }
+
+    pub(crate) fn hold(&self) -> &Arc<Hold> {
+        &self.hold
     }
 
     /// The key, without the client's prefix. Of several, the first in byte order.
     #[must_use]
     pub fn key(&self) -> &str {
-        self.hold.core.short(&self.key)
+        self.hold.watchdog().prefix().short(&self.key)
     }
 
     /// The owner token, which is the key's value in Redis while nobody waits or shares.
@@ -54,13 +70,13 @@ impl Lease {
     /// Whether the lease has time left, and no loss is known. Does no I/O.
     #[must_use]
     pub fn is_held(&self) -> bool {
-        self.check(Hold::check).is_ok()
+        self.check(Check::Held).is_ok()
     }
 
     /// Completes when [`is_held`](Self::is_held) turns false: on a loss, at `max_hold`, or when
     /// the holder releases.
     pub async fn lost(&self) {
-        self.until_fails(Hold::check).await;
+        self.until_fails(Check::Held).await;
     }
 
     /// A fencing token, above every earlier one for any of this lease's keys. A store that
@@ -78,10 +94,10 @@ impl Lease {
     }
 
     async fn highest_fence(&self) -> Result<i64> {
-        self.check(Hold::check)?;
+        self.check(Check::Held)?;
         let mut highest = 0;
         for hold in self.holds() {
-            let fence = hold.fence.get_or_try_init(|| draw(std::slice::from_ref(hold))).await;
+            let fence = hold.fence().get_or_try_init(|| draw(std::slice::from_ref(hold))).await;
             highest = highest.max(*fence.map_err(|error| error.for_key(self.key()))?);
         }
         if !self.others.is_empty() {
@@ -90,18 +106,18 @@ impl Lease {
                 .await
                 .map_err(|error| error.for_key(self.key()))?;
         }
-        self.check(Hold::check).map(|()| highest)
+        self.check(Check::Held).map(|()| highest)
     }
 
     fn holds(&self) -> impl Iterator<Item = &Arc<Hold>> {
         self.others.iter().chain([&self.hold])
     }
 
-    pub(crate) fn check(&self, check: fn(&Hold) -> Result<()>) -> Result<()> {
-        self.holds().try_for_each(|hold| check(hold))
+    pub(crate) fn check(&self, check: Check) -> Result<()> {
+        self.holds().try_for_each(|hold| hold.check(check))
     }
 
-    pub(crate) fn until_fails(&self, check: fn(&Hold) -> Result<()>) -> BoxFuture<'_, ()> {
+    pub(crate) fn until_fails(&self, check: Check) -> BoxFuture<'_, ()> {
         if self.others.is_empty() {
             self.hold.until_fails(check).boxed()
         } else {
@@ -113,11 +129,8 @@ impl Lease {
 /// Draws first and confirms the hold afterwards. The draw then lies within the hold, so every
 /// later holder draws a higher number.
 async fn draw(holds: &[Arc<Hold>]) -> Result<i64> {
-    let mut keys: Vec<Key> = Vec::new();
-    for hold in holds {
-        keys.extend(hold.state().claims.iter().map(|claim| claim.ticket.key.clone()));
-    }
-    let fence = retry::once(|| holds[0].core.backend.draw_fence(&keys)).await?;
+    let keys: Vec<Key> = holds.iter().flat_map(|hold| hold.keys()).collect();
+    let fence = retry::once(|| holds[0].watchdog().backend().draw_fence(&keys)).await?;
     for hold in holds {
         retry::once(|| hold.renew()).await?;
     }

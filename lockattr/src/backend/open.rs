@@ -1,0 +1,25 @@
+//! Chooses the backend that a URL names.
+
+use std::sync::Arc;
+
+use super::memory::Memory;
+use super::{Backend, Settings, redis};
+use crate::types::error::{LockError, Result};
+use crate::types::token::Mint;
+
+pub(crate) fn open(settings: &Settings, mint: &Arc<Mint>) -> Result<Arc<dyn Backend>> {
+    let url = settings.urls.first().filter(|_| !settings.is_quorum);
+    let (scheme, rest) = url.and_then(|url| url.trim().split_once("://")).unwrap_or_default();
+    match scheme.to_ascii_lowercase().as_str() {
+        // Settings for a server are ignored, so that a test changes only the URL.
+        "memory" if rest.is_empty() || rest == "/" => Ok(in_memory()),
+        "memory" => {
+            Err(LockError::config("memory:// takes no name: share locks by cloning the client"))
+        }
+        _ => redis::open(settings, mint),
+    }
+}
+
+pub(crate) fn in_memory() -> Arc<dyn Backend> {
+    Arc::new(Memory::default())
+}

@@ -1,0 +1,283 @@
+//! A majority of independent servers, each holding the native format without a queue.
+//!
+//! Every request goes to all of them, and `vote` counts the answers. An attempt that fails is
+//! undone, and `trail` sees to that and to the servers that a release does not reach. After each
+//! renewal the token is offered to the servers that lack it, so that a lease that was won on a bare
+//! majority comes to survive the loss of one of those.
+
+mod trail;
+mod vote;
+
+use std::future::ready;
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::native::Native;
+use super::transport::Plan;
+use crate::backend::remote::store::{
+    Abilities, Answer, Ask, Batch, Holding, Report, Seized, Sent, Store,
+};
+use crate::backend::remote::{Lines, Remote};
+use crate::backend::{Pending, Protocol, Settings};
+use crate::types::error::{ErrorKind, LockError, Result};
+use crate::types::info::LockInfo;
+use crate::types::key::Key;
+use crate::types::options::{Limit, Terms};
+use crate::types::receipt::Receipt;
+use crate::types::token::{Mint, Token};
+use trail::{Trail, Trails};
+use vote::{Enough, Teller, Votes};
+
+#[derive(Clone)]
+pub(super) struct Quorum {
+    servers: Arc<[Native]>,
+    teller: Arc<Teller>,
+    trails: Arc<Trails>,
+}
+
+impl Quorum {
+    pub(super) fn new(settings: &Settings, mint: &Arc<Mint>, lines: &Arc<Lines>) -> Result<Self> {
+        let voter = |plan| Native::voter(plan, settings, mint, lines.clone());
+        let servers: Arc<[Native]> = independent(settings)?.into_iter().map(voter).collect();
+        let cleaner = |server: &Native| Remote::new(server.clone(), Arc::default(), settings, mint);
+        let trails = Trails::new(servers.iter().map(cleaner).collect());
+        Ok(Self { teller: Arc::new(Teller::new(servers.len())), servers, trails })
+    }
+
+    fn ask_all<T>(&self, ask: impl Fn(&Native) -> Sent<T>) -> (Vec<Pending<T>>, Vec<Receipt>) {
+        self.servers.iter().map(ask).map(|sent| (sent.reply, sent.receipt)).unzip()
+    }
+
+    /// The answers of a majority, whatever they are.
+    fn gather<T: Send + 'static, U>(
+        &self,
+        ask: impl Fn(&Native) -> Pending<T>,
+        merge: impl FnOnce(Votes<T>) -> U + Send + 'static,
+    ) -> Pending<U> {
+        let (teller, ballots) = (self.teller.clone(), self.servers.iter().map(ask).collect());
+        Box::pin(async move {
+            let votes = teller.collect(ballots, |votes| votes.on_quorum(Enough::Yes)).await;
+            if votes.has_quorum() { Ok(merge(votes)) } else { Err(votes.too_few()) }
+        })
+    }
+
+    fn announce(&self, key: &str) {
+        self.servers.iter().for_each(|server| server.announce(key));
+    }
+
+    /// Keeps the token if it has won, and undoes it if not.
+    fn settle<T>(&self, mut trail: Trail, votes: &Votes<T>, is_yes: impl Fn(&T) -> bool) -> bool {
+        for server in (0..self.servers.len())
+            .filter(|server| votes.of(*server).is_some_and(|vote| !is_yes(vote)))
+        {
+            trail.is_not_on(server);
+        }
+        let has_won = votes.outcome(is_yes) == Some(true);
+        if has_won {
+            trail.won();
+        }
+        has_won
+    }
+
+    /// Leaves the other servers to the cleaners.
+    fn released<T>(&self, trail: Option<Trail>, votes: &Votes<T>) {
+        if let Some(mut trail) = trail {
+            (0..self.servers.len())
+                .filter(|server| votes.of(*server).is_some())
+                .for_each(|server| trail.is_not_on(server));
+        }
+    }
+}
+
+fn independent(settings: &Settings) -> Result<Vec<Plan>> {
+    if settings.replicas.is_some_and(|replicas| replicas > 0)
+        || settings.protocol != Protocol::Native
+    {
+        return Err(LockError::config(
+            "a quorum supports neither `replicas` nor Protocol::Redisson",
+        ));
+    }
+    let plans =
+        settings.urls.iter().map(|url| Plan::new(url, settings)).collect::<Result<Vec<_>>>()?;
+    let servers = plans.iter().map(Plan::single_server).collect::<Option<Vec<_>>>();
+    let mut servers = servers
+        .ok_or_else(|| LockError::config("each URL of a quorum must be one Redis server"))?;
+    servers.sort_unstable();
+    if let Some([twice, _]) = servers.windows(2).find(|pair| pair[0] == pair[1]) {
+        return Err(LockError::config(format!(
+            "{twice} is in the quorum twice, and would vote twice"
+        )));
+    }
+    if plans.is_empty() {
+        Err(LockError::config("a quorum needs at least one URL"))
+    } else {
+        Ok(plans)
+    }
+}
+
+/// What a majority's reports add up to, but for the answers.
+fn summary(votes: &Votes<Report>) -> Report {
+    let holders: Vec<_> = votes.answers().filter_map(|report| report.holder.as_ref()).collect();
+    let support = |token| holders.iter().filter(|holder| holder.token() == token).count();
+    let holder = holders.iter().copied().max_by_key(|holder| support(holder.token()));
+    Report {
+        crowd: votes.answers().map(|report| report.crowd).max().unwrap_or(0),
+        is_contested: holder.is_none_or(|holder| {
+            holder.permits() == Some(1) && support(holder.token()) < votes.majority()
+        }),
+        holder: holder.cloned(),
+        ..Report::default()
+    }
+}
+
+impl Store for Quorum {
+    fn abilities(&self) -> Abilities {
+        Abilities { has_queue: false, confirms_grants: false }
+    }
+
+    fn supports(&self, limit: Limit) -> Result<()> {
+        if limit == Limit::EXCLUSIVE || limit == Limit::READ {
+            return Ok(());
+        }
+        Err(LockError::config(
+            "a quorum cannot enforce `permits`: different majorities would admit too many holders",
+        ))
+    }
+
+    fn seize(&self, key: &Key, token: &Token, terms: Terms) -> Sent<Seized> {
+        let (ballots, receipts) = self.ask_all(|server| server.seize(key, token, terms));
+        let (this, trail) = (self.clone(), self.trails.attempt(key, token, terms, &receipts));
+        let reply = Box::pin(async move {
+            let is_yes = |seized: &Seized| matches!(seized, Seized::Granted);
+            let enough = |votes: &Votes<_>| {
+                votes.outcome(is_yes).map_or(votes.on_quorum(Enough::Soon), |_| Enough::Yes)
+            };
+            let votes = this.teller.collect(ballots, enough).await;
+            match (this.settle(trail, &votes, is_yes), votes.outcome(is_yes)) {
+                (true, _) => Ok(Seized::Granted),
+                (_, None) if !votes.has_quorum() => Err(votes.too_few()),
+                _ => Ok(Seized::Held(None)),
+            }
+        });
+        Sent { reply, receipt: Receipt::default() }
+    }
+
+    fn exchange(&self, key: &Key, batch: &Batch) -> Sent<Report> {
+        let leaving: Vec<_> = batch
+            .releases
+            .iter()
+            .map(|gone| self.trails.release(key, &gone.token, gone.keep))
+            .collect();
+        let asks = batch.asks.iter().map(|ask| Ask { waits: false, ..ask.clone() }).collect();
+        let batch = Batch { asks, is_complete: false, ..batch.clone() };
+        let (ballots, receipts) = self.ask_all(|server| server.exchange(key, &batch));
+        if !leaving.is_empty() {
+            self.announce(key);
+        }
+        let attempt = |ask: &Ask| self.trails.attempt(key, &ask.token, ask.terms, &receipts);
+        let (this, attempts) = (self.clone(), batch.asks.iter().map(attempt).collect::<Vec<_>>());
+        let reply = Box::pin(async move {
+            let is_yes = |ask: usize| move |report: &Report| report.answers[ask] == Answer::Granted;
+            let (asks, is_release) = (attempts.len(), !leaving.is_empty());
+            let enough = |votes: &Votes<_>| {
+                let is_won =
+                    !is_release && (0..asks).all(|ask| votes.outcome(is_yes(ask)) == Some(true));
+                votes.on_quorum(if is_won { Enough::Yes } else { Enough::Soon })
+            };
+            let votes = this.teller.collect(ballots, enough).await;
+            leaving.into_iter().for_each(|trail| this.released(trail, &votes));
+            let answer = |(ask, trail)| {
+                if this.settle(trail, &votes, is_yes(ask)) {
+                    Answer::Granted
+                } else {
+                    Answer::Refused
+                }
+            };
+            let answers: Vec<_> = attempts.into_iter().enumerate().map(answer).collect();
+            if !votes.has_quorum() {
+                return Err(votes.too_few());
+            }
+            let summary = summary(&votes);
+            let is_contested = summary.is_contested && answers.contains(&Answer::Refused);
+            Ok(Report { answers, is_contested, ..summary })
+        });
+        Sent { reply, receipt: Receipt::default() }
+    }
+
+    fn renew(&self, holding: &Holding, ttl: Duration) -> Pending<bool> {
+        let ballots = self.servers.iter().map(|server| server.renew(holding, ttl)).collect();
+        let (this, Holding { key, token, .. }) = (self.clone(), holding.clone());
+        Box::pin(async move {
+            let enough = |votes: &Votes<bool>| match votes.outcome(|held| *held) {
+                Some(true) => Enough::Soon,
+                Some(false) => Enough::Yes,
+                None => Enough::No,
+            };
+            let votes = this.teller.collect(ballots, enough).await;
+            let is_held = votes.outcome(|held| *held).ok_or_else(|| votes.too_few())?;
+            for (index, server) in this.servers.iter().enumerate() {
+                if is_held && votes.of(index) != Some(&true) {
+                    this.trails.spread(&key, &token, index, |terms| {
+                        server.seize(&key, &token, Terms { ttl, ..terms }).receipt
+                    });
+                }
+            }
+            Ok(is_held)
+        })
+    }
+
+    fn release(&self, holding: &Holding, keep: Duration) -> Pending<bool> {
+        let (this, trail) = (self.clone(), self.trails.release(&holding.key, &holding.token, keep));
+        let ballots = self.servers.iter().map(|server| server.release(holding, keep)).collect();
+        self.announce(&holding.key);
+        Box::pin(async move {
+            // The process may end next, so the rest get a moment too.
+            let votes = this.teller.collect(ballots, |votes| votes.on_quorum(Enough::Soon)).await;
+            this.released(trail, &votes);
+            votes
+                .outcome(|held| *held)
+                .or(votes.has_quorum().then_some(true))
+                .ok_or_else(|| votes.too_few())
+        })
+    }
+
+    fn draw_fence(&self, _keys: &[Key]) -> Pending<i64> {
+        let cause = "a quorum has no single counter to order its leases, so no `fence()`";
+        Box::pin(ready(Err(LockError::config(cause))))
+    }
+
+    fn inspect(&self, key: &Key) -> Pending<Option<LockInfo>> {
+        // Any majority includes a server that knows of the holder.
+        self.gather(
+            |server| server.inspect(key),
+            |views| views.into_answers().flatten().max_by_key(|info| info.holders.len()),
+        )
+    }
+
+    fn force_release(&self, key: &Key) -> Pending<bool> {
+        let ballots = self.servers.iter().map(|server| server.force_release(key)).collect();
+        let (this, key) = (self.clone(), key.clone());
+        Box::pin(async move {
+            let votes = this.teller.collect(ballots, |votes| votes.on_quorum(Enough::Soon)).await;
+            if !votes.has_quorum() {
+                let refusal =
+                    votes.failures().find(|error| error.kind() == ErrorKind::InvalidInput);
+                return Err(refusal.map_or_else(|| votes.too_few(), LockError::clone));
+            }
+            this.announce(&key);
+            Ok(votes.into_answers().any(|was_held| was_held))
+        })
+    }
+
+    fn keys(&self) -> Pending<Vec<Key>> {
+        self.gather(Native::keys, |lists| lists.into_answers().flatten().collect())
+    }
+
+    fn ping(&self) -> Pending<()> {
+        self.gather(Native::ping, drop)
+    }
+
+    fn is_settled(&self) -> bool {
+        self.trails.is_settled()
+    }
+}

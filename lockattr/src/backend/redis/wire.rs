@@ -1,0 +1,153 @@
+//! The arguments and replies that `lock.lua` and `redisson.lua` have in common.
+
+use std::fmt::Write;
+use std::time::Duration;
+
+use futures_util::FutureExt;
+use futures_util::future::try_join_all;
+use redis::Value;
+
+use super::transport::{Net, Reply, Request, odd_reply, parse};
+use crate::backend::Pending;
+use crate::backend::remote::store::{Answer, Ask, Batch, Report, Seized, Sent};
+use crate::types::error::{LockError, Result};
+use crate::types::info::{Holder, LockInfo};
+use crate::types::key::Key;
+use crate::types::options::{Limit, Terms};
+use crate::types::receipt::Receipt;
+use crate::types::time::millis;
+use crate::types::token::Token;
+
+/// A line's request avoids a connection that has been silent for this long.
+pub(super) const STALLED: Duration = Duration::from_millis(150);
+
+/// Token, milliseconds left, limit.
+pub(super) type RawHolder = (String, i64, u32);
+
+pub(super) fn send<T: 'static>(
+    net: &Net,
+    request: Request,
+    read: impl FnOnce(Reply) -> Result<T> + Send + 'static,
+) -> Pending<T> {
+    Box::pin(net.send(request).map(|reply| read(reply?)))
+}
+
+pub(super) fn send_tracked<T: 'static>(
+    net: &Net,
+    request: Request,
+    read: impl FnOnce(Reply) -> Result<T> + Send + 'static,
+) -> Sent<T> {
+    let receipt = Receipt::default();
+    Sent { reply: send(net, request.tracked(&receipt), read), receipt }
+}
+
+pub(super) fn one_try(token: &Token, terms: Terms) -> Batch {
+    Batch { asks: vec![Ask { token: token.clone(), terms, waits: false }], ..Batch::default() }
+}
+
+/// The stamp has a fixed width, so that a check-in can overwrite the last.
+pub(super) fn steps(batch: &Batch, stamp: u64) -> String {
+    let mut text = format!("{stamp:011}{}", if batch.is_complete { " complete" } else { "" });
+    for release in &batch.releases {
+        let _ = write!(text, "\nrelease {} {}", release.token.text, millis(release.keep));
+    }
+    for Ask { token, terms, waits } in &batch.asks {
+        let manner = if *waits { "join" } else { "try" };
+        let _ = write!(
+            text,
+            "\nacquire {} {} {} {manner}",
+            token.text,
+            millis(terms.ttl),
+            terms.limit.0
+        );
+    }
+    text
+}
+
+fn holder((token, left, limit): RawHolder) -> Holder {
+    Holder {
+        token: (!token.is_empty()).then_some(token),
+        time_left: u64::try_from(left).ok().map(Duration::from_millis),
+        limit: Limit(limit),
+    }
+}
+
+pub(super) fn report(value: Value, asks: usize) -> Result<Report> {
+    let (letters, granted, queued, crowd, raw): (String, Vec<u64>, usize, usize, RawHolder) =
+        parse(value)?;
+    let answer = |letter| match letter {
+        b'g' => Some(Answer::Granted),
+        b'q' => Some(Answer::Queued),
+        b'r' => Some(Answer::Refused),
+        _ => None,
+    };
+    let answers = letters.bytes().map(answer).collect::<Option<Vec<_>>>();
+    let answers = answers.filter(|answers| answers.len() == asks).ok_or_else(odd_reply)?;
+    let holder = (!raw.0.is_empty() || raw.1 != 0).then(|| holder(raw));
+    Ok(Report { answers, granted, queued, crowd, holder, is_contested: false })
+}
+
+/// The reply to `one_try`. A yes counts only once the replicas have it.
+pub(super) fn seized(reply: Reply) -> Result<Seized> {
+    let report = report(reply.value, 1)?;
+    if report.answers == [Answer::Granted] {
+        reply.replicated.map(|()| Seized::Granted)
+    } else {
+        Ok(Seized::Held(report.holder))
+    }
+}
+
+/// A yes counts only once the replicas have it. A no stands as it is.
+pub(super) fn confirmed(reply: Reply) -> Result<bool> {
+    match reply.value {
+        Value::Int(1) => reply.replicated.map(|()| true),
+        Value::Int(0) => Ok(false),
+        _ => Err(odd_reply()),
+    }
+}
+
+pub(super) fn fence(reply: Reply) -> Result<i64> {
+    match reply.value {
+        Value::Int(fence @ 1..) => reply.replicated.map(|()| fence),
+        _ => Err(odd_reply()),
+    }
+}
+
+pub(super) fn info(reply: Reply) -> Result<Option<LockInfo>> {
+    let (waiters, holders): (usize, Vec<Value>) = parse(reply.value)?;
+    let holders =
+        holders.into_iter().map(|raw| parse(raw).map(holder)).collect::<Result<Vec<_>>>()?;
+    Ok((waiters > 0 || !holders.is_empty()).then(|| LockInfo {
+        key: String::new(),
+        holders,
+        waiters,
+    }))
+}
+
+pub(super) fn forced(reply: Reply) -> Result<bool> {
+    if reply.value == Value::Int(-1) {
+        return Err(LockError::invalid(
+            "the key holds data or another library's lock, so it was left alone",
+        ));
+    }
+    confirmed(reply)
+}
+
+/// The keys of one Redis type under `prefix` for which the `is_lock` request answers yes.
+pub(super) async fn lock_keys(
+    net: &Net,
+    prefix: &str,
+    redis_type: &'static str,
+    is_lock: impl Fn(&Key) -> Request,
+) -> Result<Vec<Key>> {
+    let mut found = Vec::new();
+    let mut scan = net.scan(prefix, redis_type).await?;
+    while let Some(page) = scan.next_page().await? {
+        let verdicts =
+            try_join_all(page.iter().map(|key| send(net, is_lock(key), confirmed))).await?;
+        found.extend(
+            page.into_iter().zip(verdicts).filter(|(_, is_lock)| *is_lock).map(|(key, _)| key),
+        );
+    }
+    Ok(found)
+}

@@ -1,0 +1,201 @@
+//! A key that a server has granted, and the ways to give it back.
+//!
+//! A release goes out on the caller's own connection where there is a caller to see it through.
+//! Whatever is left unconfirmed becomes a debt of the key's line.
+
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use futures_util::FutureExt;
+use tokio::time::{Instant, sleep};
+
+use super::Remote;
+use super::line::Debt;
+use super::store::Holding;
+use crate::backend::{Abandoned, Claim, Pending};
+use crate::env::{self, Errand};
+use crate::types::error::{ErrorKind, LockError, Result};
+use crate::types::locked;
+use crate::types::options::Terms;
+use crate::types::receipt::Receipt;
+use crate::types::time::timeout_at;
+
+/// How long a hasty release may sit on its caller's runtime, which may have gone idle.
+const TAKE_OVER: Duration = Duration::from_millis(100);
+const CHECK_EVERY: Duration = Duration::from_millis(10);
+
+pub(super) struct RemoteClaim {
+    remote: Arc<Remote>,
+    holding: Holding,
+    ttl: Duration,
+    /// When its caller joined the line, if it did.
+    arrived: Option<Instant>,
+    /// A request with this token that was never answered.
+    doubt: Option<Receipt>,
+    is_ended: bool,
+}
+
+impl RemoteClaim {
+    pub(super) fn new(
+        remote: Arc<Remote>,
+        holding: Holding,
+        ttl: Duration,
+        arrived: Option<Instant>,
+        doubt: Option<Receipt>,
+    ) -> Self {
+        Self { remote, holding, ttl, arrived, doubt, is_ended: false }
+    }
+
+    fn owe(&mut self, keep_until: Option<Instant>, finish: impl FnOnce(Debt) -> Debt) {
+        self.is_ended = true;
+        let debt =
+            Debt::new(self.holding.token.clone(), self.ttl, self.doubt.take(), Instant::now());
+        self.remote.owe(&self.holding.key, finish(debt.keeping(keep_until)));
+    }
+
+    fn leave_to_line(&mut self, keep_until: Option<Instant>) {
+        let errand = Errand::new(self.remote.io_timeout);
+        self.owe(keep_until, |debt| debt.with_errand(errand).with_warning());
+    }
+}
+
+impl Claim for RemoteClaim {
+    fn extend(&self, terms: Terms) -> Pending<bool> {
+        let (remote, holding) = (self.remote.clone(), self.holding.clone());
+        Box::pin(async move { remote.store.renew(&holding, terms.ttl).await })
+    }
+
+    fn release(self: Box<Self>, keep_until: Option<Instant>) -> Pending<bool> {
+        let mut release = Release::new(self, keep_until);
+        let first = release.send();
+        Box::pin(async move {
+            let deadline = Instant::now() + release.claim.remote.io_timeout;
+            let attempts = async {
+                match first.await {
+                    // A second sending finds no key if the first arrived, so it proves no loss.
+                    Err(error) if error.kind() == ErrorKind::Unavailable => {
+                        release.send().await.map(|_| true)
+                    }
+                    first => first,
+                }
+            };
+            let outcome = timeout_at(Some(deadline), attempts).await;
+            let outcome =
+                outcome.unwrap_or_else(|| Err(LockError::unavailable("the release got no answer")));
+            release.finish(&outcome);
+            outcome
+        })
+    }
+
+    fn abandon(mut self: Box<Self>, keep_until: Option<Instant>, reason: Abandoned) {
+        if reason == Abandoned::InHaste {
+            let mut release = Release::new(self, keep_until);
+            release.errand = Errand::new(release.claim.remote.io_timeout);
+            let reply = release.send();
+            return Hasty::watch(release, reply);
+        }
+        if let Some(arrived) = self.arrived.filter(|_| reason == Abandoned::CutShort) {
+            self.remote
+                .lines
+                .change(&self.holding.key, |line| line.cut_short(arrived, Instant::now()));
+        }
+        self.leave_to_line(keep_until);
+    }
+}
+
+impl Drop for RemoteClaim {
+    fn drop(&mut self) {
+        if !self.is_ended {
+            self.leave_to_line(None);
+        }
+    }
+}
+
+/// A release on the caller's connection. Dropped unfinished, it goes to the line.
+struct Release {
+    claim: Box<RemoteClaim>,
+    keep_until: Option<Instant>,
+    errand: Option<Errand>,
+}
+
+impl Release {
+    fn new(claim: Box<RemoteClaim>, keep_until: Option<Instant>) -> Self {
+        claim.remote.releasing.fetch_add(1, SeqCst);
+        Self { claim, keep_until, errand: None }
+    }
+
+    fn send(&self) -> Pending<bool> {
+        let keep = self.keep_until.map_or(Duration::ZERO, |until| until - Instant::now());
+        self.claim.remote.store.release(&self.claim.holding, keep)
+    }
+
+    fn finish(&mut self, outcome: &Result<bool>) {
+        let claim = &mut self.claim;
+        match outcome {
+            Ok(_) if claim.doubt.is_none() => claim.is_ended = true,
+            Ok(_) => claim.owe(None, |debt| debt),
+            Err(error) => {
+                claim.remote.warn_of_release(&claim.holding.key, error);
+                let errand = self.errand.take().or_else(|| Errand::new(claim.remote.io_timeout));
+                claim.owe(self.keep_until, |debt| debt.with_errand(errand));
+            }
+        }
+    }
+}
+
+impl Drop for Release {
+    fn drop(&mut self) {
+        if !self.claim.is_ended {
+            let errand = self.errand.take().or_else(|| Errand::new(self.claim.remote.io_timeout));
+            self.claim.owe(self.keep_until, |debt| debt.with_errand(errand).with_warning());
+        }
+        self.claim.remote.releasing.fetch_sub(1, SeqCst);
+    }
+}
+
+/// The releases that nobody awaits. The background thread looks at them in batches, since to wake
+/// it for each would cost more than the release. `None` while no task does.
+#[derive(Default)]
+pub(super) struct Hasty(Mutex<Option<Vec<(Release, Pending<bool>)>>>);
+
+impl Hasty {
+    fn watch(release: Release, reply: Pending<bool>) {
+        let remote = release.claim.remote.clone();
+        let mut new = locked(&remote.hasty.0);
+        let is_watched = new.is_some();
+        new.get_or_insert_default().push((release, reply));
+        drop(new);
+        if !is_watched {
+            env::spawn_background(tokio::task::coop::unconstrained(Self::see_through(remote)));
+        }
+    }
+
+    async fn see_through(remote: Arc<Remote>) {
+        let mut open = Vec::new();
+        loop {
+            sleep(CHECK_EVERY).await;
+            let (now, mut new) = (Instant::now(), locked(&remote.hasty.0));
+            open.extend(
+                new.iter_mut()
+                    .flat_map(|new| new.drain(..))
+                    .map(|(release, reply)| (release, reply, now)),
+            );
+            if open.is_empty() {
+                *new = None;
+                return;
+            }
+            drop(new);
+            open.retain_mut(|(release, reply, since)| match reply.now_or_never() {
+                Some(outcome) => {
+                    // Its runtime may only have ended, which is no failure to warn of.
+                    if outcome.is_ok() {
+                        release.finish(&outcome);
+                    }
+                    false
+                }
+                None => now < *since + TAKE_OVER,
+            });
+        }
+    }
+}

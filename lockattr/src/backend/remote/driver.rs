@@ -1,0 +1,110 @@
+//! The task that does one line's I/O, on the background thread.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures_util::FutureExt;
+use futures_util::future::{BoxFuture, Fuse};
+use futures_util::stream::{FuturesUnordered, StreamExt};
+use tokio::sync::Notify;
+use tokio::time::Instant;
+
+use super::Remote;
+use super::line::{Failure, Line};
+use super::store::{Batch, Holding, Report, Sent};
+use crate::env;
+use crate::types::error::{LockError, Result};
+use crate::types::key::Key;
+use crate::types::locked;
+use crate::types::time::{deadline_after, doubled, timeout_at};
+
+/// The least silence after which a request is sent again, on another connection.
+const PATIENCE: Duration = Duration::from_millis(200);
+
+enum Event {
+    Exchanged(Result<Report, Failure>),
+    /// With the place's serial, and when the request was sent.
+    Confirmed((u64, Instant, Result<bool>)),
+}
+
+pub(super) async fn drive(remote: Arc<Remote>, key: Key, bell: Arc<Notify>) {
+    let mut exchange: Fuse<BoxFuture<_>> = Fuse::terminated();
+    let mut confirmations = FuturesUnordered::new();
+    let mut event = None;
+    loop {
+        let turn = |line: &mut Line, lines| {
+            let now = Instant::now();
+            let mut failed_release = None;
+            match event.take() {
+                Some(Event::Exchanged(Ok(report))) => line.reported(report, lines, now),
+                Some(Event::Exchanged(Err(failure))) => {
+                    failed_release = line.failed(failure, lines, now)
+                }
+                Some(Event::Confirmed((serial, sent, held))) => {
+                    line.confirmed(serial, sent, held, now)
+                }
+                None => {}
+            }
+            Some((line.step(now)?, failed_release))
+        };
+        let Some((step, failed_release)) = remote.lines.drive(&key, turn) else { return };
+        if let Some(error) = failed_release {
+            remote.warn_of_release(&key, &error);
+        }
+        for (token, ttl) in step.confirm {
+            let (serial, sent) = (token.serial, Instant::now());
+            let holding = Holding { key: key.clone(), token, is_alone: false };
+            confirmations
+                .push(remote.store.renew(&holding, ttl).map(move |held| (serial, sent, held)));
+        }
+        if let Some(batch) = step.send {
+            exchange = remote.exchange(&key, &batch, step.failures).boxed().fuse();
+        }
+        event = tokio::select! {
+            biased;
+            outcome = &mut exchange => Some(Event::Exchanged(outcome)),
+            Some(outcome) = confirmations.next() => Some(Event::Confirmed(outcome)),
+            _ = timeout_at(step.wake_at, bell.notified()) => None,
+        };
+    }
+}
+
+impl Remote {
+    /// Gives up early on a connection that has gone silent. A server that is only slow, and still
+    /// answers other lines, gets no second copy.
+    fn exchange(
+        &self,
+        key: &Key,
+        batch: &Batch,
+        failures: u32,
+    ) -> impl Future<Output = Result<Report, Failure>> + use<'_> {
+        let patience = doubled(PATIENCE.max(self.round_trip() * 4), failures, Duration::MAX);
+        let (sent, Sent { mut reply, receipt }) = (Instant::now(), self.store.exchange(key, batch));
+        async move {
+            let mut quiet_since = sent;
+            let error = loop {
+                match timeout_at(deadline_after(quiet_since, patience), &mut reply).await {
+                    Some(Ok(report)) => {
+                        self.heard_back(sent, Instant::now());
+                        return Ok(report);
+                    }
+                    Some(Err(error)) => break Some(error),
+                    None => match *locked(&self.pulse) {
+                        Some((_, heard)) if heard > quiet_since => quiet_since = heard,
+                        _ => break None,
+                    },
+                }
+            };
+            let may_have_run =
+                !receipt.withdraw() && error.as_ref().is_none_or(LockError::is_in_doubt);
+            Err(Failure { error, doubt: may_have_run.then_some(receipt) })
+        }
+    }
+
+    pub(super) fn warn_of_release(&self, key: &Key, error: &LockError) {
+        let error = error.retold().for_key(self.prefix.short(key));
+        env::report(move || {
+            tracing::warn!(key = error.key(), %error, "lock release failed; retrying in the background");
+        });
+    }
+}

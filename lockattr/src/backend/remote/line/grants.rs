@@ -1,0 +1,138 @@
+//! Who gets the key when one of the line's places is granted it.
+
+use std::time::Duration;
+
+use tokio::time::Instant;
+
+use super::{Caller, Line, MAX_PLACES, Offer, Place, Stage, Ticket};
+use crate::backend::remote::{is_worth_taking, trusted_until};
+use crate::types::error::{ErrorKind, Result};
+
+/// The least time that a caller has to collect an offer.
+const LAST_CHANCE: Duration = Duration::from_millis(50);
+
+impl Line {
+    /// A wake-up. It may be a repeat, or concern a token that is being released.
+    pub(crate) fn handed(&mut self, serial: u64, until: Instant, now: Instant) {
+        let Some(at) = self.position(serial) else { return };
+        match &mut self.places[at].stage {
+            Stage::Asking { handed, .. } => *handed = Some(until),
+            Stage::Queued | Stage::Unsure => {
+                if let Some(flight) = &mut self.flight {
+                    flight.hand_offs += 1;
+                }
+                let place = self.places.remove(at);
+                self.accept(place, until, now);
+            }
+            Stage::Granted | Stage::Confirming => {}
+        }
+    }
+
+    /// The outcome of restarting a granted place's lease.
+    pub(crate) fn confirmed(
+        &mut self,
+        serial: u64,
+        sent: Instant,
+        held: Result<bool>,
+        now: Instant,
+    ) {
+        let Some(at) = self.position(serial) else { return };
+        let place = self.places.remove(at);
+        let until = trusted_until(sent, place.class.terms.ttl);
+        match held {
+            Ok(true) if is_worth_taking(until, place.class.terms, now) => {
+                self.news.heard(None, false);
+                return self.grant(place, Some(until), now);
+            }
+            Ok(true) => self.news.came_too_late(now - sent),
+            // The wake-up was stale. The token may be back in the queue, and then keeps its place.
+            Ok(false) if self.abilities.has_queue => {
+                return self.places.push(Place { stage: Stage::Unsure, ..place });
+            }
+            Ok(false) => return self.discard(place, now),
+            Err(error) => {
+                let is_final = error.kind() != ErrorKind::Unavailable;
+                self.news.failed(error);
+                if is_final {
+                    self.refuse_all(now);
+                }
+            }
+        }
+        self.pace.failed(1, now);
+        self.count_failure(place.owner, now);
+        // It keeps the key, and so its turn, for as long as its caller waits.
+        if self.abilities.has_queue {
+            self.places.push(Place { stage: Stage::Unsure, ..place });
+        } else {
+            self.discard(place, now);
+        }
+    }
+
+    pub(super) fn position(&self, serial: u64) -> Option<usize> {
+        self.places.iter().position(|place| place.token.serial == serial)
+    }
+
+    /// The server has granted `place` the key, which takes a turn.
+    pub(super) fn accept(&mut self, place: Place, until: Instant, now: Instant) {
+        if place.waits {
+            self.overload.turn(place.owner.is_none());
+        }
+        // A grant that was shortened for want of a listener is claimed in full.
+        let terms = place.class.terms;
+        let is_whole = terms.renewed || until + terms.ttl / 4 >= now + terms.ttl;
+        let is_usable =
+            !self.abilities.confirms_grants && is_whole && is_worth_taking(until, terms, now);
+        self.grant(place, is_usable.then_some(until), now);
+    }
+
+    /// Offers a place that holds the key. Without `until`, its lease is restarted first.
+    pub(super) fn grant(&mut self, mut place: Place, until: Option<Instant>, now: Instant) {
+        self.is_stirred = true;
+        let Some(heir) = self.heir(&place, now) else { return self.discard(place, now) };
+        if place.owner != Some(heir) {
+            let former = place.owner.replace(heir);
+            match self.places.iter_mut().find(|other| other.owner == Some(heir)) {
+                Some(other) => {
+                    (other.owner, other.watchers) = (former, std::mem::take(&mut place.watchers))
+                }
+                None => self.unserve(former),
+            }
+            place.watchers.errand = None;
+        }
+        let Some(caller) = self.caller(heir) else { return self.discard(place, now) };
+        caller.is_served = true;
+        let Some(until) = until else {
+            return self.places.push(Place { stage: Stage::Granted, ..place });
+        };
+        caller.wake(now);
+        let lapses = (caller.woken.unwrap_or(now) + caller.allowance).max(now + LAST_CHANCE);
+        self.offers.insert(heir, Offer { place, until, lapses });
+    }
+
+    /// The first caller who can use the place. Unless order has to bend, that is never one who came
+    /// after its owner: others may have queued in between.
+    fn heir(&self, place: &Place, now: Instant) -> Option<Ticket> {
+        if !place.waits {
+            return place.owner;
+        }
+        let fits = |(ticket, caller): &(&Ticket, &Caller)| {
+            caller.class == place.class
+                && caller.refusal.is_none()
+                && !self.offers.contains_key(ticket)
+        };
+        // Looks no further than the callers who could have had a place.
+        let reach = self.offers.len() + MAX_PLACES;
+        let heir = match self.overload.doomed(now) {
+            Some(doomed) => {
+                let older = self.callers.range(..(doomed.start, 0)).take(reach);
+                let younger = self.callers.range((doomed.end, 0)..).take(reach);
+                older.chain(younger).chain(self.callers.iter().rev().take(reach)).find(fits)
+            }
+            None if self.is_barred || self.backlog() > 0 => {
+                self.callers.iter().take(reach).find(fits)
+            }
+            None => self.callers.range(..=place.owner?).find(fits),
+        };
+        heir.map(|(ticket, _)| *ticket).or(place.owner)
+    }
+}

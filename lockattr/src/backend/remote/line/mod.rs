@@ -1,0 +1,267 @@
+//! All that one client wants of one contended key. Events and the time go in, and requests come out.
+//!
+//! A line has *callers*, in order of arrival, and *places*: tokens that are in the server's queue or
+//! on their way there. The first `MAX_PLACES` callers each own a place, and the rest wait for one.
+//! A place that is granted the key becomes an *offer* to a caller, which collects it when next
+//! polled. A token that nobody wants becomes a *debt*.
+//!
+//! Two rules keep it safe. A token is never offered while a request that asks with it is in flight,
+//! so the caller's release cannot be overtaken unnoticed. And a token that has been released is
+//! never asked with again.
+//!
+//! `callers` has the callers' steps, `exchange` the server's, and `grants` decides who gets the key.
+
+mod callers;
+mod debts;
+mod exchange;
+mod grants;
+mod news;
+mod overload;
+mod pace;
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::task::Waker;
+use std::time::Duration;
+
+use tokio::time::Instant;
+
+use super::store::{Abilities, Batch};
+use crate::types::options::Terms;
+use crate::types::receipt::Receipt;
+use crate::types::time::earliest;
+use crate::types::token::{Mint, Token};
+pub(super) use callers::Outcome;
+pub(super) use debts::Debt;
+use debts::{Debts, Watchers};
+pub(super) use exchange::Failure;
+use exchange::Flight;
+pub(super) use news::News;
+use overload::Overload;
+use pace::Pace;
+
+/// Bounds what one client adds to a key's queue, and so the cost of every request on it.
+const MAX_PLACES: usize = 256;
+
+/// A caller's arrival, and a number that breaks ties.
+pub(super) type Ticket = (Instant, u64);
+
+pub(super) struct Line {
+    abilities: Abilities,
+    mint: Arc<Mint>,
+    /// Those who wait.
+    callers: BTreeMap<Ticket, Caller>,
+    /// Those who make one attempt.
+    triers: BTreeMap<Ticket, Caller>,
+    next_ticket: u64,
+    /// In the order of the server's queue.
+    places: Vec<Place>,
+    offers: BTreeMap<Ticket, Offer>,
+    debts: Debts,
+    flight: Option<Flight>,
+    /// The server has no queue to offer, as behind another library's lock, so one caller contends.
+    is_barred: bool,
+    /// The key may have come free since the last request left.
+    is_freed: bool,
+    /// Reports in a row that disagreed with `places`.
+    mismatches: u8,
+    next_nudge: Instant,
+    news: News,
+    pace: Pace,
+    overload: Overload,
+    /// The driver has something new to do.
+    is_stirred: bool,
+}
+
+/// Callers of one class can use each other's places.
+#[derive(Clone, Copy, PartialEq)]
+struct Class {
+    terms: Terms,
+    /// Its tokens name it.
+    function: &'static str,
+}
+
+struct Caller {
+    class: Class,
+    /// The call's own token, until it is used.
+    token: Option<Token>,
+    /// The call has other keys, which should all have that token.
+    shares_token: bool,
+    /// It has a place or an offer.
+    is_served: bool,
+    /// For a trier, how many of its requests have failed.
+    failures: u8,
+    refusal: Option<News>,
+    waker: Option<Waker>,
+    /// Since when it has been woken and not polled, and how long that may take.
+    woken: Option<Instant>,
+    allowance: Duration,
+}
+
+struct Place {
+    token: Token,
+    class: Class,
+    waits: bool,
+    owner: Option<Ticket>,
+    stage: Stage,
+    /// A request with this token that was never answered.
+    doubt: Option<Receipt>,
+    watchers: Watchers,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Stage {
+    /// The server may or may not know it, so it is to be asked with again.
+    Unsure,
+    /// In the request in flight, with the deadline of a hand-off that overtook the reply.
+    Asking {
+        is_new: bool,
+        handed: Option<Instant>,
+    },
+    Queued,
+    /// It holds the key, but its lease must be restarted before a caller may have it.
+    Granted,
+    Confirming,
+}
+
+struct Offer {
+    place: Place,
+    until: Instant,
+    /// When it is taken back.
+    lapses: Instant,
+}
+
+/// What the driver is to do.
+pub(super) struct Step {
+    pub(super) send: Option<Batch>,
+    pub(super) failures: u32,
+    /// Tokens to renew, each with its `ttl`.
+    pub(super) confirm: Vec<(Token, Duration)>,
+    pub(super) wake_at: Option<Instant>,
+}
+
+impl Line {
+    pub(super) fn new(abilities: Abilities, mint: Arc<Mint>, now: Instant) -> Self {
+        Self {
+            abilities,
+            mint,
+            callers: BTreeMap::new(),
+            triers: BTreeMap::new(),
+            next_ticket: 0,
+            places: Vec::new(),
+            offers: BTreeMap::new(),
+            debts: Debts::default(),
+            flight: None,
+            is_barred: !abilities.has_queue,
+            is_freed: false,
+            mismatches: 0,
+            next_nudge: now + callers::NUDGE,
+            news: News::default(),
+            pace: Pace::new(now),
+            overload: Overload::default(),
+            is_stirred: false,
+        }
+    }
+
+    /// `None` once the line has nothing left to do.
+    pub(super) fn step(&mut self, now: Instant) -> Option<Step> {
+        self.is_stirred = false;
+        self.check_on_callers(now);
+        if !self.has_callers()
+            && self.places.is_empty()
+            && self.debts.is_empty()
+            && self.flight.is_none()
+        {
+            return None;
+        }
+        let mut confirm = Vec::new();
+        for place in self.places.iter_mut().filter(|place| place.stage == Stage::Granted) {
+            place.stage = Stage::Confirming;
+            confirm.push((place.token.clone(), place.class.terms.ttl));
+        }
+        let send = self.next_request(now).filter(|due| *due <= now).map(|_| self.request(now));
+        let lapse = self.offers.values().map(|offer| offer.lapses).min();
+        let nudge = self.has_callers().then_some(self.next_nudge);
+        let wake_at = earliest(self.next_request(now), earliest(lapse, nudge));
+        Some(Step { send, failures: self.pace.failures(), confirm, wake_at })
+    }
+
+    pub(super) fn owe(&mut self, debt: Debt) {
+        self.debts.add(debt);
+        self.is_stirred = true;
+    }
+
+    pub(super) fn freed(&mut self) {
+        (self.is_freed, self.is_stirred) = (true, true);
+    }
+
+    pub(super) fn take_stir(&mut self) -> bool {
+        std::mem::take(&mut self.is_stirred)
+    }
+
+    pub(super) fn has_callers(&self) -> bool {
+        !self.callers.is_empty() || !self.triers.is_empty()
+    }
+
+    pub(super) fn has_debts(&self) -> bool {
+        !self.debts.is_empty() || self.places.iter().any(|place| place.owner.is_none())
+    }
+
+    /// The callers for whom there is no room in the server's queue.
+    pub(super) fn backlog(&self) -> usize {
+        if self.is_barred {
+            0
+        } else {
+            self.callers.len().saturating_sub(self.offers.len() + MAX_PLACES)
+        }
+    }
+
+    pub(super) fn news(&self) -> &News {
+        &self.news
+    }
+
+    fn caller(&mut self, ticket: Ticket) -> Option<&mut Caller> {
+        self.callers.get_mut(&ticket).or_else(|| self.triers.get_mut(&ticket))
+    }
+
+    /// Gives a place's token back to the server.
+    fn discard(&mut self, place: Place, now: Instant) {
+        self.unserve(place.owner);
+        self.owe(
+            Debt::new(place.token, place.class.terms.ttl, place.doubt, now)
+                .watched_by(place.watchers),
+        );
+    }
+
+    fn unserve(&mut self, owner: Option<Ticket>) {
+        if let Some(caller) = owner.and_then(|owner| self.caller(owner)) {
+            caller.is_served = false;
+        }
+    }
+}
+
+impl Caller {
+    fn wake(&mut self, now: Instant) {
+        self.woken.get_or_insert(now);
+        self.waker.take().into_iter().for_each(crate::env::wake);
+    }
+}
+
+impl Place {
+    fn new(token: Token, class: Class, waits: bool, owner: Ticket, stage: Stage) -> Self {
+        Self {
+            token,
+            class,
+            waits,
+            owner: Some(owner),
+            stage,
+            doubt: None,
+            watchers: Watchers::default(),
+        }
+    }
+
+    /// Its caller has left, and it is only waiting for a request to take it along.
+    fn is_vacant(&self) -> bool {
+        self.owner.is_none() && self.stage == Stage::Queued
+    }
+}

@@ -1,0 +1,83 @@
+//! The last that was heard of a key, which decides between `Busy` and `Unavailable`.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::time::Instant;
+
+use crate::types::error::LockError;
+use crate::types::info::Holder;
+
+#[derive(Clone, Default)]
+pub(crate) struct News {
+    is_held: bool,
+    holder: Option<Arc<Holder>>,
+    failure: Option<LockError>,
+    unanswered_since: Option<Instant>,
+}
+
+impl News {
+    pub(crate) fn asked(&mut self, now: Instant) {
+        self.unanswered_since.get_or_insert(now);
+    }
+
+    /// A key that has just come free keeps its last holder to blame.
+    pub(crate) fn heard(&mut self, holder: Option<Holder>, is_held: bool) {
+        self.holder = holder.map(Arc::new).or(self.holder.take());
+        self.is_held |= is_held;
+        (self.failure, self.unanswered_since) = (None, None);
+    }
+
+    pub(crate) fn failed(&mut self, error: LockError) {
+        (self.failure, self.unanswered_since) = (Some(error), None);
+    }
+
+    pub(crate) fn came_too_late(&mut self, took: Duration) {
+        let cause = format!("the grant took {took:?}, which leaves too little of the `ttl`");
+        self.failed(LockError::unavailable(cause));
+    }
+
+    /// The server has answered, and that is all.
+    pub(super) fn answered(&mut self) {
+        self.unanswered_since = None;
+    }
+
+    /// Adds what a caller learnt on its own.
+    pub(super) fn merge(&mut self, other: &Self) {
+        self.is_held |= other.is_held;
+        self.holder = self.holder.take().or_else(|| other.holder.clone());
+        self.failure = self.failure.take().or_else(|| other.failure.clone());
+    }
+
+    /// Nothing has been heard yet.
+    pub(crate) fn is_blank(&self) -> bool {
+        !self.is_held && self.failure.is_none()
+    }
+
+    pub(crate) fn has_failed(&self) -> bool {
+        self.failure.is_some()
+    }
+
+    pub(crate) fn holder(&self) -> Option<&Holder> {
+        self.holder.as_deref()
+    }
+
+    /// `None` while nothing has been heard, and it is too soon to call that an outage.
+    pub(crate) fn verdict(
+        &self,
+        waited: Option<Duration>,
+        tolerated: Duration,
+        now: Instant,
+    ) -> Option<LockError> {
+        let silence = self.unanswered_since.map_or(Duration::ZERO, |since| now - since);
+        match (&self.failure, &self.holder) {
+            (Some(failure), _) => Some(failure.retold()),
+            _ if silence >= tolerated => {
+                Some(LockError::unavailable(format!("Redis did not answer for {silence:.0?}")))
+            }
+            _ if !self.is_held => None,
+            (None, Some(holder)) => Some(LockError::busy(holder, waited)),
+            (None, None) => Some(LockError::busy("another caller", waited)),
+        }
+    }
+}

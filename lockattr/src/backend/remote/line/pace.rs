@@ -1,0 +1,120 @@
+//! How often a line talks to the server when nothing is urgent.
+//!
+//! A few waiters poll at their `retry`. Many clients on one key, or many keys in one client, slow
+//! down in step with their number, until they only keep their places alive. Wake-ups do the rest.
+
+use std::time::Duration;
+
+use tokio::time::Instant;
+
+use crate::env::jitter;
+use crate::types::time::doubled;
+
+/// A third of the time for which a server keeps a silent client's places.
+const CHECK_IN: Duration = Duration::from_millis(500);
+/// The most that a crowd stretches a pause to. It leaves time for one resend.
+const SLOWEST: Duration = Duration::from_millis(850);
+
+/// The numbers of clients on a key, and of lines in a client, that poll at full speed.
+const FEW_CLIENTS: usize = 16;
+const FEW_LINES: usize = 256;
+
+/// Leaving from the middle rewrites the queue, so departures share a request.
+const DEPARTURES: Duration = Duration::from_millis(20);
+
+pub(super) struct Pace {
+    /// The shortest that the callers asked for.
+    retry: Duration,
+    ttl: Duration,
+    crowd: usize,
+    /// Requests in a row that failed, and that were contested.
+    failures: u32,
+    contests: u32,
+    pub(super) next_poll: Instant,
+    pub(super) next_departures: Instant,
+    /// After a failure, even urgent work waits for this.
+    pub(super) not_before: Instant,
+}
+
+impl Pace {
+    pub(super) fn new(now: Instant) -> Self {
+        Self {
+            retry: Duration::MAX,
+            ttl: Duration::MAX,
+            crowd: 0,
+            failures: 0,
+            contests: 0,
+            next_poll: now,
+            next_departures: now,
+            not_before: now,
+        }
+    }
+
+    pub(super) fn failures(&self) -> u32 {
+        self.failures
+    }
+
+    pub(super) fn add_caller(
+        &mut self,
+        retry: Duration,
+        ttl: Duration,
+        is_first: bool,
+        now: Instant,
+    ) {
+        if is_first {
+            (self.retry, self.ttl, self.next_poll) = (retry, ttl, now);
+        } else if retry < self.retry {
+            (self.retry, self.next_poll) = (retry, now);
+        }
+        self.ttl = self.ttl.min(ttl);
+    }
+
+    fn stretch(&self, lines: usize) -> u32 {
+        u32::try_from(self.crowd.div_ceil(FEW_CLIENTS).max(lines.div_ceil(FEW_LINES)))
+            .map_or(u32::MAX, |n| n.max(1))
+    }
+
+    fn interval(&self, is_queued: bool, lines: usize) -> Duration {
+        // Often enough to claim a grant whose wake-up was lost.
+        let most = if is_queued { CHECK_IN.min(self.ttl / 3) } else { Duration::from_secs(86_400) };
+        let interval = self.retry.min(most);
+        interval.saturating_mul(self.stretch(lines)).min(SLOWEST).max(interval)
+    }
+
+    pub(super) fn answered(&mut self, reply: Reply, lines: usize, now: Instant) {
+        (self.failures, self.crowd) = (0, reply.crowd);
+        let mut pause = jitter(self.interval(reply.is_queued, lines));
+        if let Some(left) = reply.time_left.filter(|_| self.stretch(lines) == 1) {
+            pause = pause.min(left + Duration::from_millis(2));
+        }
+        self.contests = if reply.is_contested { self.contests + 1 } else { 0 };
+        if reply.is_contested {
+            let most = doubled(Duration::from_millis(2), self.contests, pause);
+            pause = most.mul_f64(f64::from(crate::env::random()) / f64::from(u32::MAX));
+        }
+        self.next_poll = now + pause;
+    }
+
+    /// A stale connection is worth a second try without a pause.
+    pub(super) fn failed(&mut self, lines: usize, now: Instant) {
+        if self.failures > 0 {
+            let most = self.interval(true, lines).max(Duration::from_millis(10));
+            self.not_before = now + jitter(doubled(Duration::from_millis(5), self.failures, most));
+        }
+        (self.failures, self.next_poll) = (self.failures.saturating_add(1), now);
+    }
+
+    pub(super) fn sent_departures(&mut self, is_overloaded: bool, now: Instant) {
+        let factor = self.crowd.clamp(if is_overloaded { 10 } else { 1 }, 25);
+        self.next_departures = now + DEPARTURES * u32::try_from(factor).unwrap_or(1);
+    }
+}
+
+/// What a report means for the next poll.
+pub(super) struct Reply {
+    pub(super) is_queued: bool,
+    pub(super) is_contested: bool,
+    pub(super) crowd: usize,
+    /// Of the holder's lease.
+    pub(super) time_left: Option<Duration>,
+}

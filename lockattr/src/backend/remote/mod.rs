@@ -1,0 +1,196 @@
+//! Waiting and clean-up for any backend that is a server.
+//!
+//! A call that finds its key free talks to the server itself: one request to take it, and one to
+//! release it. Everything else about a key goes through this client's `Line` for it, which a task on
+//! the background thread drives with one request in flight. That request carries all that piled up
+//! meanwhile, so the work for the server does not grow with the callers.
+//!
+//! | File | Job |
+//! |---|---|
+//! | `store` | The requests that a server must offer. |
+//! | `bidding`, `claim` | A caller's side, before and after its grant. |
+//! | `lines`, `driver` | The table of lines, and the task that does a line's I/O. |
+//! | `line/` | The state machine of one line, without I/O or a clock. |
+
+mod bidding;
+mod claim;
+mod driver;
+mod line;
+mod lines;
+pub(super) mod store;
+
+use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
+use std::sync::{Arc, Mutex, Once};
+use std::time::Duration;
+
+use futures_util::future::BoxFuture;
+use futures_util::{FutureExt, TryFutureExt};
+use tokio::time::Instant;
+
+use super::{Backend, Bid, Grant, Pending, Settings, retry};
+use crate::env::{self, Errand};
+use crate::types::error::{LockError, Result};
+use crate::types::info::LockInfo;
+use crate::types::key::{Key, Prefix};
+use crate::types::locked;
+use crate::types::options::{Limit, Terms};
+use crate::types::receipt::Receipt;
+use crate::types::time::deadline_after;
+use crate::types::token::{Mint, Token};
+use line::{Debt, Line};
+pub(super) use lines::Lines;
+use store::Store;
+
+pub(super) struct Remote {
+    store: Box<dyn Store>,
+    lines: Arc<Lines>,
+    mint: Arc<Mint>,
+    prefix: Prefix,
+    io_timeout: Duration,
+    /// The last round trip, and when it ended.
+    pulse: Mutex<Option<(Duration, Instant)>>,
+    /// Releases that are on callers' connections.
+    releasing: AtomicUsize,
+    hasty: claim::Hasty,
+    warmed: Once,
+}
+
+/// Covers clocks that run at different rates, and a server's rounding to milliseconds.
+fn trusted_until(from: Instant, span: Duration) -> Instant {
+    let drift = span / 100 + Duration::from_millis(2);
+    deadline_after(from, span.saturating_sub(drift)).unwrap_or(from)
+}
+
+/// Whether enough is left of a grant to start a body under it.
+fn is_worth_taking(until: Instant, terms: Terms, now: Instant) -> bool {
+    until >= now + if terms.renewed { terms.ttl / 3 } else { terms.ttl / 2 }
+}
+
+impl Remote {
+    /// `lines` is where the store sends its wake-ups.
+    pub(super) fn new(
+        store: impl Store + 'static,
+        lines: Arc<Lines>,
+        settings: &Settings,
+        mint: &Arc<Mint>,
+    ) -> Arc<Self> {
+        Arc::new(Self {
+            store: Box::new(store),
+            lines,
+            mint: mint.clone(),
+            prefix: settings.prefix.clone(),
+            io_timeout: settings.io_timeout,
+            pulse: Mutex::default(),
+            releasing: AtomicUsize::new(0),
+            hasty: claim::Hasty::default(),
+            warmed: Once::new(),
+        })
+    }
+
+    /// Releases a token in the background, for as long as it could last. `doubt` is a request that
+    /// may yet grant it.
+    pub(super) fn give_back(
+        self: &Arc<Self>,
+        key: &Key,
+        token: Token,
+        ttl: Duration,
+        keep_until: Option<Instant>,
+        doubt: Option<Receipt>,
+    ) {
+        let debt = Debt::new(token, ttl, doubt, Instant::now()).keeping(keep_until);
+        self.owe(key, debt.with_errand(Errand::new(self.io_timeout)));
+    }
+
+    fn owe(self: &Arc<Self>, key: &Key, debt: Debt) {
+        self.open_line(key, |line| line.owe(debt));
+    }
+
+    /// Changes the key's line, which is started if there is none.
+    fn open_line<T>(self: &Arc<Self>, key: &Key, change: impl FnOnce(&mut Line) -> T) -> T {
+        let new = || Line::new(self.store.abilities(), self.mint.clone(), Instant::now());
+        let (result, bell) = self.lines.open(key, new, change);
+        if let Some(bell) = bell {
+            env::spawn_background(driver::drive(self.clone(), key.clone(), bell));
+        }
+        result
+    }
+
+    fn heard_back(&self, sent: Instant, now: Instant) {
+        *locked(&self.pulse) = Some((now - sent, now));
+    }
+
+    fn round_trip(&self) -> Duration {
+        locked(&self.pulse).map_or(Duration::ZERO, |(round_trip, _)| round_trip)
+    }
+
+    /// Opens the background thread's connections ahead of need: a password may have changed by the
+    /// first renewal, and the first waiter should not pay for a handshake.
+    fn warm(self: &Arc<Self>) -> impl Future<Output = Result<()>> + use<> {
+        let (remote, (send, outcome)) = (self.clone(), tokio::sync::oneshot::channel());
+        env::spawn_background(
+            async move { drop(send.send(retry::once(|| remote.store.ping()).await)) },
+        );
+        env::shielded(outcome).map(|sent| {
+            sent.unwrap_or_else(|_| Err(LockError::unavailable("the watchdog has ended")))
+        })
+    }
+}
+
+impl Backend for Remote {
+    fn admit(&self, limit: Limit) -> Result<()> {
+        self.store.supports(limit)?;
+        env::watch_runtime(&env::runtime()?);
+        env::start_background()
+    }
+
+    fn acquire(self: Arc<Self>, bid: Bid) -> Pending<Grant> {
+        self.warmed.call_once(|| drop(self.warm()));
+        Box::pin(bidding::acquire(self, bid))
+    }
+
+    fn deadline(&self, from: Instant, terms: Terms) -> Option<Instant> {
+        Some(trusted_until(from, terms.ttl))
+    }
+
+    fn io_timeout(&self) -> Option<Duration> {
+        Some(self.io_timeout)
+    }
+
+    fn spawn(&self, task: BoxFuture<'static, ()>) {
+        env::spawn_background(task);
+    }
+
+    fn draw_fence(&self, keys: &[Key]) -> Pending<i64> {
+        self.store.draw_fence(keys)
+    }
+
+    fn inspect(&self, key: &Key) -> Pending<Option<LockInfo>> {
+        let backlog = self.lines.peek(key, Line::backlog).unwrap_or(0);
+        let with_backlog =
+            move |info: LockInfo| LockInfo { waiters: info.waiters + backlog, ..info };
+        Box::pin(self.store.inspect(key).map_ok(move |info| info.map(with_backlog)))
+    }
+
+    fn force_release(&self, key: &Key) -> Pending<bool> {
+        self.store.force_release(key)
+    }
+
+    fn keys(&self) -> Pending<Vec<Key>> {
+        self.store.keys()
+    }
+
+    fn ping(self: Arc<Self>) -> Pending<()> {
+        Box::pin(async move {
+            env::start_background()?;
+            self.warmed.call_once(|| ());
+            tokio::try_join!(biased; self.store.ping(), self.warm()).map(drop)
+        })
+    }
+
+    fn is_settled(&self) -> bool {
+        // In the order in which a release passes from one to the next.
+        self.releasing.load(SeqCst) == 0
+            && !self.lines.any(Line::has_debts)
+            && self.store.is_settled()
+    }
+}

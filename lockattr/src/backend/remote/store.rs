@@ -1,0 +1,132 @@
+//! What `Remote` asks of a server.
+//!
+//! Each request is about one key, is on its way once the method returns, and is safe to send twice.
+//! None waits for a rival or retries after a failure in transit.
+
+use std::time::Duration;
+
+use crate::backend::Pending;
+use crate::types::error::{LockError, Result};
+use crate::types::info::{Holder, LockInfo};
+use crate::types::key::Key;
+use crate::types::options::{Limit, Terms};
+use crate::types::receipt::Receipt;
+use crate::types::token::Token;
+
+pub(crate) trait Store: Send + Sync {
+    fn abilities(&self) -> Abilities;
+
+    /// Fails with `Config` for a limit that it cannot enforce.
+    fn supports(&self, _limit: Limit) -> Result<()> {
+        Ok(())
+    }
+
+    /// Takes a free key, as cheaply as it can and without joining a queue.
+    fn seize(&self, key: &Key, token: &Token, terms: Terms) -> Sent<Seized>;
+
+    /// Releases, then asks, and keeps this client's places alive. With `batch.listens`, the key's
+    /// wake-ups go to the client's `Lines` from then on.
+    fn exchange(&self, key: &Key, batch: &Batch) -> Sent<Report>;
+
+    /// Raises the time left to `ttl`. False if the token does not hold the key.
+    fn renew(&self, holding: &Holding, ttl: Duration) -> Pending<bool>;
+
+    /// Gives up the key, at once or after exactly `keep`. False if the token did not hold it.
+    fn release(&self, holding: &Holding, keep: Duration) -> Pending<bool>;
+
+    fn draw_fence(&self, keys: &[Key]) -> Pending<i64>;
+
+    fn inspect(&self, key: &Key) -> Pending<Option<LockInfo>>;
+
+    fn force_release(&self, key: &Key) -> Pending<bool>;
+
+    fn keys(&self) -> Pending<Vec<Key>>;
+
+    fn ping(&self) -> Pending<()>;
+
+    /// Why the key's server could not be dialled, if that is the last that is known of it. While
+    /// the next dial waits its turn, a request is only silent.
+    fn outage(&self, _key: &Key) -> Option<LockError> {
+        None
+    }
+
+    /// Whether any clean-up of its own is through.
+    fn is_settled(&self) -> bool {
+        true
+    }
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct Abilities {
+    pub(crate) has_queue: bool,
+    /// A grant from `exchange` or a wake-up counts only once `renew` has confirmed it.
+    pub(crate) confirms_grants: bool,
+}
+
+/// A request that may take a key. A store that undoes its own failures gives a blank receipt.
+pub(crate) struct Sent<T> {
+    pub(crate) reply: Pending<T>,
+    pub(crate) receipt: Receipt,
+}
+
+/// A token that was granted a key.
+#[derive(Clone)]
+pub(crate) struct Holding {
+    pub(crate) key: Key,
+    pub(crate) token: Token,
+    /// It took the key alone and free, so most likely nothing else is stored there.
+    pub(crate) is_alone: bool,
+}
+
+pub(crate) enum Seized {
+    Granted,
+    Held(Option<Holder>),
+}
+
+#[derive(Clone, Default)]
+pub(crate) struct Batch {
+    pub(crate) releases: Vec<Release>,
+    pub(crate) asks: Vec<Ask>,
+    /// `asks` names every place that this client wants, and any other is to go.
+    pub(crate) is_complete: bool,
+    pub(crate) listens: bool,
+}
+
+/// Gives up a key or a place.
+#[derive(Clone)]
+pub(crate) struct Release {
+    pub(crate) token: Token,
+    pub(crate) keep: Duration,
+}
+
+#[derive(Clone)]
+pub(crate) struct Ask {
+    pub(crate) token: Token,
+    pub(crate) terms: Terms,
+    /// If it is not granted, it takes a place in the queue, or keeps the one that it has.
+    pub(crate) waits: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Answer {
+    /// For the whole `ttl`, counted from the request.
+    Granted,
+    Queued,
+    /// The token is spent, and must not be asked with again.
+    Refused,
+}
+
+#[derive(Clone, Default)]
+pub(crate) struct Report {
+    /// One for each ask.
+    pub(crate) answers: Vec<Answer>,
+    /// The serials of this client's places that the request itself has granted the key.
+    pub(crate) granted: Vec<u64>,
+    /// How many places this client has.
+    pub(crate) queued: usize,
+    /// About how many clients wait for the key.
+    pub(crate) crowd: usize,
+    pub(crate) holder: Option<Holder>,
+    /// Rivals got in each other's way, and the key may well be free.
+    pub(crate) is_contested: bool,
+}

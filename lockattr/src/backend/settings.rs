@@ -1,0 +1,67 @@
+//! What a client's builder says about its backend.
+
+use std::time::Duration;
+
+use crate::types::key::Prefix;
+
+/// The format of locks in Redis. All users of one key must agree on it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Protocol {
+    /// Every kind of lock, in arrival order. It also excludes plain `SET NX PX` token locks.
+    #[default]
+    Native,
+    /// Redisson's `RLock`, to share locks with JVM services. It has no `read`, no `permits` and no
+    /// order among waiters.
+    Redisson,
+}
+
+#[derive(Clone, PartialEq)]
+pub(crate) struct Credentials {
+    pub(crate) user: String,
+    pub(crate) password: String,
+}
+
+/// All in PEM.
+#[cfg(feature = "tls")]
+#[derive(Clone, Default)]
+pub(crate) struct Certificates {
+    pub(crate) roots: Option<Vec<u8>>,
+    /// A certificate chain and its private key.
+    pub(crate) identity: Option<(Vec<u8>, Vec<u8>)>,
+}
+
+#[derive(Clone)]
+pub(crate) struct Settings {
+    pub(crate) urls: Vec<String>,
+    pub(crate) is_quorum: bool,
+    pub(crate) prefix: Prefix,
+    pub(crate) protocol: Protocol,
+    pub(crate) io_timeout: Duration,
+    pub(crate) connect_timeout: Duration,
+    pub(crate) replicas: Option<usize>,
+    pub(crate) credentials: Option<Credentials>,
+    #[cfg(feature = "sentinel")]
+    pub(crate) sentinel_credentials: Option<Credentials>,
+    #[cfg(feature = "tls")]
+    pub(crate) tls: Certificates,
+}
+
+impl Settings {
+    pub(crate) fn new(urls: Vec<String>, is_quorum: bool) -> Self {
+        Self {
+            urls,
+            is_quorum,
+            prefix: Prefix::default(),
+            protocol: Protocol::Native,
+            io_timeout: Duration::from_secs(1),
+            connect_timeout: Duration::from_secs(1),
+            replicas: None,
+            credentials: None,
+            #[cfg(feature = "sentinel")]
+            sentinel_credentials: None,
+            #[cfg(feature = "tls")]
+            tls: Certificates::default(),
+        }
+    }
+}

@@ -1,0 +1,135 @@
+//! Holds up the end of a runtime until the releases that were dropped in it have gone out.
+//!
+//! The process may end next, and take the background thread with it. To wait in each drop would
+//! cost a round trip for each call, so each runtime keeps a tally and waits once. An ending runtime
+//! drops its tasks and then fires its timers: a timer that is never due is the hook.
+
+use std::cell::{Cell, RefCell};
+use std::pin::Pin;
+use std::sync::{Arc, Condvar, Mutex};
+use std::task::{Context, Wake, Waker};
+use std::time::{Duration, Instant};
+
+use tokio::runtime::{Handle, Id};
+use tokio::task::coop::unconstrained;
+use tokio::time::{Sleep, sleep};
+
+use super::system;
+use crate::types::locked;
+
+/// The runtimes that have a hook.
+static WATCHED: Mutex<Vec<Watched>> = Mutex::new(Vec::new());
+
+thread_local! {
+    static LAST_WATCHED: Cell<Option<Id>> = const { Cell::new(None) };
+    /// For errands that start in no watched runtime.
+    static LOOSE: RefCell<Option<Arc<Tally>>> = const { RefCell::new(None) };
+    /// With the server down, a thousand guards must not each wait out the timeout.
+    static FUTILE_UNTIL: Cell<Option<Instant>> = const { Cell::new(None) };
+}
+
+struct Watched {
+    runtime: Id,
+    tally: Arc<Tally>,
+    timer: Option<Pin<Box<Sleep>>>,
+}
+
+#[derive(Default)]
+struct Tally {
+    /// How many errands are open, and the longest timeout among them.
+    open: Mutex<(usize, Duration)>,
+    none_open: Condvar,
+}
+
+impl Tally {
+    fn wait(&self) {
+        let open = locked(&self.open);
+        let timeout = open.1;
+        let is_futile = FUTILE_UNTIL.get().is_some_and(|until| Instant::now() < until);
+        if !is_futile
+            && let Ok((_, wait)) =
+                self.none_open.wait_timeout_while(open, timeout, |open| open.0 > 0)
+            && wait.timed_out()
+        {
+            FUTILE_UNTIL.set(Some(Instant::now() + timeout * 5));
+        }
+    }
+}
+
+/// A release that the end of its runtime waits for, until this is dropped.
+pub(crate) struct Errand(Arc<Tally>);
+
+impl Errand {
+    pub(crate) fn new(timeout: Duration) -> Option<Self> {
+        if !system::HAS_THREADS || system::is_background() {
+            return None;
+        }
+        let runtime = Handle::try_current().ok().map(|runtime| runtime.id());
+        let watched =
+            locked(&WATCHED).iter().find(|w| Some(w.runtime) == runtime).map(|w| w.tally.clone());
+        let loose = || LOOSE.try_with(|loose| loose.borrow_mut().get_or_insert_default().clone());
+        let tally = watched.or_else(|| loose().ok())?;
+        let mut open = locked(&tally.open);
+        *open = (open.0 + 1, if open.0 == 0 { timeout } else { open.1.max(timeout) });
+        drop(open);
+        Some(Self(tally))
+    }
+}
+
+impl Drop for Errand {
+    fn drop(&mut self) {
+        let mut open = locked(&self.0.open);
+        open.0 -= 1;
+        if open.0 == 0 {
+            self.0.none_open.notify_all();
+        }
+    }
+}
+
+struct Hook(Id, Arc<Tally>);
+
+impl Wake for Hook {
+    fn wake(self: Arc<Self>) {
+        self.1.wait();
+        let ended: Vec<_> = locked(&WATCHED).extract_if(.., |w| w.runtime == self.0).collect();
+        drop(ended);
+    }
+}
+
+/// Gives the current runtime its hook.
+pub(crate) fn watch_runtime(runtime: &Handle) {
+    let id = runtime.id();
+    if !system::HAS_THREADS || LAST_WATCHED.replace(Some(id)) == Some(id) {
+        return;
+    }
+    let mut watched = locked(&WATCHED);
+    if watched.iter().any(|watched| watched.runtime == id) {
+        return;
+    }
+    let tally = Arc::<Tally>::default();
+    watched.push(Watched { runtime: id, tally: tally.clone(), timer: None });
+    drop(watched);
+    let mut timer = Box::pin(sleep(Duration::MAX));
+    let hook = Waker::from(Arc::new(Hook(id, tally)));
+    let _ = Pin::new(&mut unconstrained(timer.as_mut())).poll(&mut Context::from_waker(&hook));
+    if let Some(watched) = locked(&WATCHED).iter_mut().find(|watched| watched.runtime == id) {
+        watched.timer = Some(timer);
+    }
+}
+
+/// Sees to this thread's errands that no hook waits for. Outside a runtime it blocks.
+pub(crate) fn await_errands() {
+    /// A runtime waits for its blocking tasks, and drops those that it will not start.
+    struct Waiter(Arc<Tally>);
+    impl Drop for Waiter {
+        fn drop(&mut self) {
+            self.0.wait();
+        }
+    }
+    if let Ok(Some(tally)) = LOOSE.try_with(RefCell::take) {
+        let waiter = Waiter(tally);
+        if let Ok(runtime) = Handle::try_current() {
+            runtime.spawn_blocking(move || drop(waiter));
+        }
+    }
+}

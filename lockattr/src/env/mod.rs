@@ -1,0 +1,51 @@
+//! All that the library takes from the process around it.
+//!
+//! One background thread serves every client, so renewals and clean-up go on while callers' threads
+//! are blocked, and after their runtimes are gone. It must never run a user's code, which could
+//! block or panic: `courier` carries events and wake-ups off it. `exit` makes an ending runtime wait
+//! for its last releases.
+//!
+//! `system` is the only source of tasks, threads, sockets, identity and randomness. The simulator
+//! builds the library over another one.
+
+mod courier;
+mod exit;
+#[cfg(not(lockattr_simulated))]
+mod system;
+
+use std::time::Duration;
+
+#[cfg(lockattr_simulated)]
+use simulated_system as system;
+use tokio::runtime::Handle;
+
+use crate::types::error::{LockError, Result};
+use crate::types::token::Identity;
+pub(crate) use courier::{report, shielded, wake};
+pub(crate) use exit::{Errand, await_errands, watch_runtime};
+pub(crate) use system::{RuntimeId, connect, random, runtime_id, spawn};
+
+pub(crate) fn runtime() -> Result<Handle> {
+    Handle::try_current()
+        .map_err(|_| LockError::config("lockattr must be called inside a tokio runtime"))
+}
+
+pub(crate) fn start_background() -> Result<()> {
+    system::start_background()
+        .map_err(|error| LockError::unavailable(format!("the watchdog cannot start: {error}")))
+}
+
+/// Does nothing unless `start_background` has succeeded, as it has before any request.
+pub(crate) fn spawn_background(task: impl Future<Output = ()> + Send + 'static) {
+    system::spawn_background(task);
+}
+
+pub(crate) fn identity() -> Identity {
+    let (client, process, host) = system::identity();
+    Identity { client: format!("{client:032x}"), process, host }
+}
+
+/// Three quarters to all of `span`, so that rivals drift apart and none sleeps longer than it was told.
+pub(crate) fn jitter(span: Duration) -> Duration {
+    span.mul_f64(1.0 - f64::from(random() % 1024) / 4096.0)
+}

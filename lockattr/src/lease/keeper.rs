@@ -1,0 +1,109 @@
+//! The sole right to add to a hold and to end it. Dropping it releases.
+
+use std::sync::Arc;
+
+use futures_util::future::{BoxFuture, join_all};
+use tokio::time::Instant;
+
+use super::hold::Hold;
+use super::state::{Check, Ending, Fault, State};
+use super::watchdog::Watchdog;
+use crate::backend::{Abandoned, Grant};
+use crate::env;
+use crate::types::error::Result;
+use crate::types::key::Key;
+use crate::types::options::Policy;
+
+pub(crate) struct Keeper {
+    hold: Arc<Hold>,
+    has_ended: bool,
+}
+
+impl Keeper {
+    pub(crate) fn new(watchdog: &Arc<Watchdog>, policy: Policy, keys: usize) -> Self {
+        Self { hold: Hold::new(watchdog, policy, keys), has_ended: false }
+    }
+
+    pub(crate) fn hold(&self) -> &Arc<Hold> {
+        &self.hold
+    }
+
+    /// Keys come in byte order.
+    pub(crate) fn add(&self, key: Key, grant: Grant) {
+        self.hold.add(key, grant);
+    }
+
+    /// Gives the time at which the lease started.
+    pub(crate) fn start(&self, deadline: Option<Instant>) -> impl Future<Output = Result<Instant>> {
+        self.hold.start(deadline)
+    }
+
+    pub(crate) fn run(&self) {
+        self.hold.step(|state, _, _| state.run());
+    }
+
+    /// For a holder with no body to stop: releases once `max_hold` has passed.
+    pub(crate) fn enforce_max_hold(&self) {
+        if self.hold.policy().max_hold.is_some() {
+            let hold = self.hold.clone();
+            self.hold.watchdog().backend().spawn(Box::pin(async move {
+                hold.until_fails(Check::Held).await;
+                hold.end(State::is_overdue)
+                    .into_iter()
+                    .for_each(|ending| abandon(ending, Abandoned::Dropped));
+            }));
+        }
+    }
+
+    fn end(&mut self) -> Option<Ending> {
+        self.has_ended = true;
+        self.hold.end(|_, _| true)
+    }
+
+    /// Fails with `Lost` if the lease had ended early, or with why the release is unconfirmed.
+    pub(crate) fn release(mut self) -> BoxFuture<'static, Result<()>> {
+        Box::pin(async move {
+            let Some(Ending { claims, keep_until, .. }) = self.end() else { return Ok(()) };
+            let answers = join_all(claims.into_iter().map(|claim| claim.release(keep_until))).await;
+            let fault = self.hold.step(|state, _, now| {
+                if let Some(slot) = answers.iter().position(|held| matches!(held, Ok(false))) {
+                    state.found_gone(slot, now);
+                }
+                let failure = answers
+                    .into_iter()
+                    .enumerate()
+                    .find_map(|(slot, held)| Some((slot, held.err()?)));
+                state.loss().or_else(|| failure.map(|(slot, error)| Fault(state.key(slot), error)))
+            });
+            fault.map_or(Ok(()), |fault| Err(self.hold.error(fault)))
+        })
+    }
+
+    /// Starts the release at once, so that it precedes the caller's next request.
+    pub(crate) fn release_in_background(mut self) {
+        self.end().into_iter().for_each(|ending| abandon(ending, Abandoned::InHaste));
+    }
+}
+
+fn abandon(Ending { claims, keep_until, .. }: Ending, reason: Abandoned) {
+    claims.into_iter().for_each(|claim| claim.abandon(keep_until, reason));
+}
+
+impl Drop for Keeper {
+    fn drop(&mut self) {
+        if !self.has_ended
+            && let Some(ending) = self.end()
+        {
+            let reason = if ending.was_running { Abandoned::CutShort } else { Abandoned::Dropped };
+            abandon(ending, reason);
+        }
+        let record = self
+            .hold
+            .step(|state, _, now| Some((state.record(now)?, state.key(0), state.policy().site)));
+        if let Some(((held, failure), key, site)) = record {
+            let prefix = self.hold.watchdog().prefix().clone();
+            env::report(move || site.released(prefix.short(&key), held, failure));
+        }
+        env::await_errands();
+    }
+}

@@ -1,0 +1,282 @@
+//! The state machine of one hold. It has no I/O and no clock.
+//!
+//! ```text
+//! Acquiring --start--> Held --run--> Running
+//!      \-----------------\-------------\------end--> Ended
+//! ```
+//!
+//! A loss can come in any phase but the last, and is final.
+
+use std::time::Duration;
+
+use tokio::time::Instant;
+
+use crate::backend::Claim;
+use crate::types::error::{ErrorKind, LockError};
+use crate::types::key::Key;
+use crate::types::options::{Policy, Terms};
+use crate::types::time::{deadline_after, earliest};
+
+pub(super) struct State {
+    policy: Policy,
+    phase: Phase,
+    /// In key order.
+    slots: Vec<Slot>,
+    /// The earliest deadline among them.
+    until: Option<Instant>,
+    started: Option<Instant>,
+    is_renewed: bool,
+    loss: Option<Loss>,
+    is_loss_told: bool,
+    /// The last renewal's failure.
+    trouble: Option<LockError>,
+}
+
+struct Slot {
+    key: Key,
+    /// `None` once the hold has ended.
+    claim: Option<Box<dyn Claim>>,
+    until: Option<Instant>,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Phase {
+    Acquiring,
+    Held,
+    /// A body is running, so only its caller may end the hold.
+    Running,
+    Ended,
+}
+
+#[derive(Clone, Copy)]
+enum Loss {
+    Expired,
+    /// It expired after `max_hold`, from when it was no longer renewed.
+    Overran,
+    /// The key in this slot is gone.
+    Revoked(u32),
+}
+
+/// What a holder needs of its hold.
+#[derive(Clone, Copy)]
+pub(crate) enum Check {
+    Held,
+    /// A running body may go on. With `on_lost = "finish"`, it outlives a loss.
+    MayGoOn,
+    /// No rival can have entered. `max_hold` may have passed.
+    Unbroken,
+}
+
+/// What is left to release.
+pub(super) struct Ending {
+    pub(super) claims: Vec<Box<dyn Claim>>,
+    /// The end of `min_hold`, if that is still to come.
+    pub(super) keep_until: Option<Instant>,
+    pub(super) was_running: bool,
+}
+
+/// An error about a key that still has its prefix.
+pub(super) struct Fault(pub(super) Key, pub(super) LockError);
+
+impl State {
+    pub(super) fn new(policy: Policy, keys: usize) -> Self {
+        Self {
+            policy,
+            phase: Phase::Acquiring,
+            slots: Vec::with_capacity(keys),
+            until: None,
+            started: None,
+            // The first keys must outlast the wait for the others.
+            is_renewed: policy.renew || keys > 1,
+            loss: None,
+            is_loss_told: false,
+            trouble: None,
+        }
+    }
+
+    pub(super) fn policy(&self) -> &Policy {
+        &self.policy
+    }
+
+    pub(super) fn terms(&self) -> Terms {
+        Terms { ttl: self.policy.ttl, limit: self.policy.limit, renewed: self.is_renewed }
+    }
+
+    pub(super) fn keys(&self) -> impl Iterator<Item = &Key> {
+        self.slots.iter().map(|slot| &slot.key)
+    }
+
+    pub(super) fn slot_of(&self, key: &str) -> Option<usize> {
+        self.slots.binary_search_by(|slot| (*slot.key).cmp(key)).ok()
+    }
+
+    pub(super) fn claims(&self) -> impl Iterator<Item = &dyn Claim> {
+        self.slots.iter().filter_map(|slot| slot.claim.as_deref())
+    }
+
+    pub(super) fn granted(&mut self, key: Key, claim: Box<dyn Claim>, until: Option<Instant>) {
+        self.slots.push(Slot { key, claim: Some(claim), until });
+        self.until = earliest(self.until, until);
+    }
+
+    /// All keys are granted, so `renew = false` applies. Gives the terms to which each key must be
+    /// extended before the start, if any: that restarts its lease, and puts `min_hold` where a
+    /// crash cannot undo it.
+    pub(super) fn complete(&mut self) -> Option<Terms> {
+        let was_renewed = std::mem::replace(&mut self.is_renewed, self.policy.renew);
+        let terms = Terms { ttl: self.policy.ttl.max(self.policy.min_hold), ..self.terms() };
+        (was_renewed != self.is_renewed || !self.policy.min_hold.is_zero()).then_some(terms)
+    }
+
+    /// From here `min_hold` and `max_hold` count.
+    pub(super) fn start(&mut self, now: Instant) {
+        (self.phase, self.started) = (Phase::Held, Some(now));
+    }
+
+    pub(super) fn run(&mut self) {
+        if self.phase == Phase::Held {
+            self.phase = Phase::Running;
+        }
+    }
+
+    /// The first `slots` keys are confirmed until then.
+    pub(super) fn extended(&mut self, slots: usize, until: Option<Instant>) {
+        self.slots.iter_mut().take(slots).for_each(|slot| slot.until = slot.until.max(until));
+        self.until = self.slots.iter().filter_map(|slot| slot.until).min();
+        self.trouble = None;
+    }
+
+    /// True for the first failure in a row.
+    pub(super) fn renewal_failed(&mut self, error: LockError) -> bool {
+        self.trouble.replace(error).is_none()
+    }
+
+    pub(super) fn revoked(&mut self, slot: usize) {
+        if self.phase != Phase::Ended {
+            self.loss.get_or_insert(Loss::Revoked(slot as u32));
+        }
+    }
+
+    /// The release found a key gone. Past the deadline, it may have expired after the work was done.
+    pub(super) fn found_gone(&mut self, slot: usize, now: Instant) {
+        if self.started.is_some() && self.until.is_none_or(|until| now < until) {
+            self.loss.get_or_insert(Loss::Revoked(slot as u32));
+        }
+    }
+
+    /// Turns a deadline that has passed into a loss. It comes before every other step.
+    pub(super) fn advance(&mut self, now: Instant) {
+        if let Some(until) = self.until.filter(|until| *until <= now && self.phase != Phase::Ended)
+        {
+            let loss = if self.has_overrun(until) { Loss::Overran } else { Loss::Expired };
+            self.loss.get_or_insert(loss);
+        }
+    }
+
+    /// Stops renewals, and fixes the verdict on the hold so far.
+    pub(super) fn end(&mut self, now: Instant) -> Ending {
+        let was_running = std::mem::replace(&mut self.phase, Phase::Ended) == Phase::Running;
+        let keep_until =
+            self.started.map(|started| started + self.policy.min_hold).filter(|until| now < *until);
+        let claims = self.slots.iter_mut().filter_map(|slot| slot.claim.take()).collect();
+        Ending { claims, keep_until, was_running }
+    }
+
+    /// It is past `max_hold`, with no body that would have to be dropped first.
+    pub(super) fn is_overdue(&self, now: Instant) -> bool {
+        self.phase == Phase::Held
+            && self.has_overrun(now)
+            && matches!(self.loss, None | Some(Loss::Overran))
+    }
+
+    /// The deadline that a renewal must move, if there is to be one.
+    pub(super) fn renews_by(&self, now: Instant) -> Option<Instant> {
+        self.until.filter(|_| self.is_renewed && self.passes(Check::Held, now))
+    }
+
+    /// When a check could next fail with no event.
+    pub(super) fn next_deadline(&self) -> Option<Instant> {
+        earliest(self.until.filter(|_| self.loss.is_none()), self.stop_at())
+    }
+
+    pub(super) fn passes(&self, check: Check, now: Instant) -> bool {
+        let (is_lost, has_overrun) = (self.loss.is_some(), self.has_overrun(now));
+        self.phase != Phase::Ended
+            && match check {
+                Check::Held => !is_lost && !has_overrun,
+                Check::MayGoOn => (!is_lost || self.policy.finish_on_loss) && !has_overrun,
+                Check::Unbroken => !is_lost,
+            }
+    }
+
+    /// Why a check has failed.
+    pub(super) fn fault(&self, now: Instant) -> Fault {
+        self.loss().unwrap_or_else(|| {
+            if self.has_overrun(now) {
+                self.too_long()
+            } else {
+                self.lost(0, "its holder has released it".into())
+            }
+        })
+    }
+
+    pub(super) fn loss(&self) -> Option<Fault> {
+        let ttl = self.policy.ttl;
+        Some(match self.loss? {
+            Loss::Revoked(slot) => {
+                self.lost(slot as usize, "the key is gone, or has another owner".into())
+            }
+            Loss::Overran => self.too_long(),
+            Loss::Expired if self.is_renewed => {
+                let trouble = self
+                    .trouble
+                    .as_ref()
+                    .map(|error| format!(" ({})", error.cause()))
+                    .unwrap_or_default();
+                self.lost(
+                    0,
+                    format!("no renewal was confirmed within the `ttl` of {ttl:?}{trouble}"),
+                )
+            }
+            Loss::Expired => {
+                self.lost(0, format!("its `ttl` of {ttl:?} passed, and `renew` is off"))
+            }
+        })
+    }
+
+    /// The loss, the first time that this is asked after it.
+    pub(super) fn new_loss(&mut self) -> Option<Fault> {
+        if self.loss.is_none() || std::mem::replace(&mut self.is_loss_told, true) {
+            None
+        } else {
+            self.loss()
+        }
+    }
+
+    /// For a hold that started: how long it has lasted, and how it failed if it did.
+    pub(super) fn record(&self, now: Instant) -> Option<(Duration, Option<ErrorKind>)> {
+        let overrun = self.has_overrun(now).then_some(ErrorKind::HeldTooLong);
+        Some((now - self.started?, self.loss().map(|fault| fault.1.kind()).or(overrun)))
+    }
+
+    pub(super) fn key(&self, slot: usize) -> Key {
+        self.slots.get(slot).map(|slot| slot.key.clone()).unwrap_or_default()
+    }
+
+    fn stop_at(&self) -> Option<Instant> {
+        deadline_after(self.started?, self.policy.max_hold?)
+    }
+
+    fn has_overrun(&self, now: Instant) -> bool {
+        self.stop_at().is_some_and(|stop| stop <= now)
+    }
+
+    fn lost(&self, slot: usize, cause: String) -> Fault {
+        Fault(self.key(slot), LockError::new(ErrorKind::Lost, cause))
+    }
+
+    fn too_long(&self) -> Fault {
+        let cause = format!("`max_hold` is {:?}", self.policy.max_hold.unwrap_or_default());
+        Fault(self.key(0), LockError::new(ErrorKind::HeldTooLong, cause))
+    }
+}

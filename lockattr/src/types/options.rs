@@ -1,0 +1,57 @@
+//! A call's options once they are checked.
+
+use std::time::Duration;
+
+use tokio::time::Instant;
+
+use super::telemetry::Site;
+
+/// The most holders that a caller tolerates, itself included. It is all that tells a mutex, a
+/// semaphore and a reader apart.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct Limit(pub(crate) u32);
+
+impl Limit {
+    pub(crate) const EXCLUSIVE: Self = Self(1);
+    pub(crate) const READ: Self = Self(u32::MAX);
+}
+
+/// The options that a backend enforces.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct Terms {
+    pub(crate) ttl: Duration,
+    pub(crate) limit: Limit,
+    /// The holder means to keep the lease alive.
+    pub(crate) renewed: bool,
+}
+
+/// The options that last as long as the lease.
+#[derive(Clone, Copy)]
+pub(crate) struct Policy {
+    pub(crate) site: &'static Site,
+    pub(crate) ttl: Duration,
+    pub(crate) limit: Limit,
+    pub(crate) min_hold: Duration,
+    pub(crate) max_hold: Option<Duration>,
+    pub(crate) renew: bool,
+    pub(crate) finish_on_loss: bool,
+    pub(crate) release_in_background: bool,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Wait {
+    /// One attempt.
+    Never,
+    Until(Instant),
+    Forever,
+}
+
+impl Wait {
+    pub(crate) fn deadline(self) -> Option<Instant> {
+        if let Self::Until(deadline) = self { Some(deadline) } else { None }
+    }
+
+    pub(crate) fn is_over(self) -> bool {
+        self == Self::Never || self.deadline().is_some_and(|deadline| deadline <= Instant::now())
+    }
+}
