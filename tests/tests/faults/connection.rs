@@ -257,6 +257,7 @@ async fn segments_report_silence_as_unavailable_within_one_timeout() {
     let client = proxy.client();
     // Twice, since calls start from each segment in turn.
     for key in ["first", "second"] {
+        client.ping().await.unwrap();
         server.run(&["SET", &format!("{key}:0"), "rival"]);
         proxy.set_trap(&format!("{key}:1"), Trap::DelayRequest(ms(5000)));
         assert_eq!(

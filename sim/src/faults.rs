@@ -1,0 +1,227 @@
+//! Starts faults at random during the storm, and ends each after a while.
+
+use std::time::Duration;
+
+use fastrand::Rng;
+use turmoil::Sim;
+
+use crate::scenario::{Fault, Topology, ms};
+use crate::server::View;
+use crate::world::{Phase, World, client_host, sentinel_host, server_host};
+
+type Action = Box<dyn FnOnce(&World, &mut Sim)>;
+
+pub struct Faults {
+    random: Rng,
+    next: Duration,
+    count: u64,
+    /// What is to happen, and when.
+    agenda: Vec<(Duration, Action)>,
+    /// Hosts and links that are in a fault, and until when.
+    taken: Vec<(String, Duration)>,
+}
+
+impl Faults {
+    pub fn new(random: Rng) -> Self {
+        Self { random, next: ms(200), count: 0, agenda: Vec::new(), taken: Vec::new() }
+    }
+
+    pub fn count(&self) -> u64 {
+        self.count
+    }
+
+    pub fn are_over(&self) -> bool {
+        self.agenda.is_empty()
+    }
+
+    pub fn step(&mut self, world: &World, sim: &mut Sim) {
+        let now = world.now();
+        if world.phase() == Phase::Storm && self.next <= now {
+            self.next = now + world.scenario.fault_gap.mul_f64(2.0 * self.random.f64());
+            self.taken.retain(|(_, until)| now <= *until);
+            if let Some(fault) = self.random.choice(&world.scenario.faults) {
+                self.start(*fault, world, sim);
+            }
+        }
+        self.agenda.extract_if(.., |(at, _)| *at <= now).for_each(|(_, action)| action(world, sim));
+    }
+
+    fn at(&mut self, time: Duration, action: impl FnOnce(&World, &mut Sim) + 'static) {
+        self.agenda.push((time, Box::new(action)));
+    }
+
+    /// False if one of them is in a fault already.
+    fn take(&mut self, names: &[&str], until: Duration) -> bool {
+        let is_free = self.taken.iter().all(|(name, _)| !names.contains(&name.as_str()));
+        self.taken.extend(names.iter().filter(|_| is_free).map(|name| (name.to_string(), until)));
+        is_free
+    }
+
+    fn start(&mut self, fault: Fault, world: &World, sim: &mut Sim) {
+        let longest = *self.random.choice(&[30, 300, 1200, 2500]).unwrap();
+        let (now, length) = (world.now(), ms(self.random.u64(1..longest)));
+        let (c, s) =
+            (self.random.usize(..world.scenario.clients), self.random.usize(..world.servers.len()));
+        let s = if world.scenario.topology == Topology::Sentinel {
+            world.state.borrow().primary
+        } else {
+            s
+        };
+        let (client, server, end) = (client_host(c), server_host(s), now + length);
+        let (link, process) = (format!("{client}-{server}"), world.state.borrow().processes[c].0);
+        let place = match fault {
+            Fault::Delay | Fault::Partition => &link,
+            Fault::PauseClient | Fault::CrashClient => &client,
+            Fault::LostReplies | Fault::LostWakeUps => &format!("{server} {fault:?}"),
+            Fault::PauseServer | Fault::CrashServer | Fault::Force => &server,
+            Fault::Failover => return self.fail_over(world, sim),
+        };
+        if self.taken.iter().any(|(name, _)| name == "failover") || !self.take(&[place], end) {
+            return;
+        }
+        self.count += 1;
+        world.note(format!("fault: {fault:?} at {place} for {length:?}"));
+        let faults = move |world: &World, change: &dyn Fn(&mut crate::server::Faults)| {
+            change(&mut world.servers[s].borrow_mut().faults)
+        };
+        match fault {
+            Fault::Delay => {
+                sim.hold(&*client, &*server);
+                self.at(end, move |_, sim| sim.release(client, server));
+            }
+            Fault::Partition => {
+                let (from, to) =
+                    if self.random.bool() { (client, server) } else { (server, client) };
+                sim.partition_oneway(&*from, &*to);
+                self.at(end, move |_, sim| sim.repair_oneway(from, to));
+            }
+            Fault::LostReplies => {
+                let share = self.random.f64() / 20.0;
+                faults(world, &|faults| faults.lost_replies = share);
+                self.at(end, move |world, _| faults(world, &|faults| faults.lost_replies = 0.0));
+            }
+            Fault::LostWakeUps => {
+                let share = self.random.f64() * 1.5;
+                faults(world, &|faults| faults.lost_wake_ups = share);
+                self.at(end, move |world, _| faults(world, &|faults| faults.lost_wake_ups = 0.0));
+            }
+            Fault::PauseServer => {
+                faults(world, &|faults| faults.is_paused = true);
+                self.at(end, move |world, _| faults(world, &|faults| faults.is_paused = false));
+            }
+            Fault::PauseClient => {
+                simulated_system::set_paused(process, true);
+                self.at(end, move |_, _| simulated_system::set_paused(process, false));
+            }
+            Fault::CrashClient => {
+                world.history.borrow_mut().crashed(process, now);
+                sim.crash(&*client);
+                self.at(end, move |_, sim| sim.bounce(client));
+            }
+            Fault::CrashServer => {
+                sim.crash(&*server);
+                self.at(end, move |_, sim| sim.bounce(server));
+            }
+            Fault::Force => world.remove_a_lock(&mut self.random),
+            Fault::Failover => {}
+        }
+    }
+
+    /// Only one at a time, and with time between for clients to count the replicas again.
+    fn fail_over(&mut self, world: &World, sim: &mut Sim) {
+        let (now, old) = (world.now(), world.state.borrow().primary);
+        let noticed = now + ms(self.random.u64(100..900));
+        let promoted = noticed + ms(self.random.u64(100..2000));
+        let end = promoted + ms(self.random.u64(100..2000));
+        if !self.taken.is_empty() || !self.take(&["failover"], end + ms(1500)) {
+            return;
+        }
+        self.count += 1;
+        let kind = *self
+            .random
+            .choice(&["a replica crashes", "the primary crashes", "the primary is cut off"])
+            .unwrap();
+        world.note(format!(
+            "fault: {kind}; noticed at {noticed:?}, promoted at {promoted:?}, over at {end:?}"
+        ));
+        let replica = (old + 1) % 3;
+        let lost = if kind == "a replica crashes" { replica } else { old };
+        for link in &mut world.servers[old].borrow_mut().replicas {
+            link.is_connected &= lost != old && link.server != lost;
+        }
+        // The first sentinel and the first client are cut off with the primary.
+        let is_split = kind == "the primary is cut off";
+        let minority = [server_host(old), sentinel_host(0), client_host(0)];
+        let hosts = (0..3)
+            .flat_map(|index| [server_host(index), sentinel_host(index)])
+            .chain((0..world.scenario.clients).map(client_host));
+        let majority: Vec<_> = hosts.filter(|host| is_split && !minority.contains(host)).collect();
+        let cut: Vec<_> =
+            minority.iter().flat_map(|a| majority.iter().map(|b| (a.clone(), b.clone()))).collect();
+        cut.iter().for_each(|(a, b)| sim.partition(&**a, &**b));
+        if !is_split {
+            sim.crash(server_host(lost));
+        }
+
+        let first_informed = usize::from(is_split);
+        self.at(noticed, move |world, _| {
+            for sentinel in 0..3 {
+                let is_up = |server| (server == lost) == (sentinel < first_informed);
+                set_view(world, sentinel, old, 0, is_up, is_up(old) && lost != old);
+            }
+        });
+        if lost == old {
+            self.at(promoted, move |world, _| {
+                let mut replicas = [replica, (old + 2) % 3];
+                replicas.sort_by_key(|replica| world.servers[*replica].borrow().offset());
+                let [other, new] = replicas;
+                world.servers[new].borrow_mut().is_replica = false;
+                world.servers[new]
+                    .borrow_mut()
+                    .adopt(other, &mut world.servers[other].borrow_mut());
+                world.state.borrow_mut().primary = new;
+                world.history.borrow_mut().has_failed_over = true;
+                (first_informed..3).for_each(|sentinel| {
+                    set_view(world, sentinel, new, 1, |server| server != old, true)
+                });
+            });
+        }
+        self.at(end, move |world, sim| {
+            let primary = world.state.borrow().primary;
+            world.servers[primary].borrow_mut().adopt(lost, &mut world.servers[lost].borrow_mut());
+            cut.into_iter().for_each(|(a, b)| sim.repair(a, b));
+            sim.bounce(server_host(lost));
+            (0..3).for_each(|sentinel| {
+                set_view(
+                    world,
+                    sentinel,
+                    primary,
+                    u64::from(sentinel < first_informed),
+                    |_| true,
+                    true,
+                )
+            });
+        });
+    }
+}
+
+fn set_view(
+    world: &World,
+    sentinel: usize,
+    primary: usize,
+    epochs: u64,
+    is_up: impl Fn(usize) -> bool,
+    are_linked: bool,
+) {
+    let view = &mut world.sentinels[sentinel].borrow_mut().view;
+    let replicas = (0..3)
+        .filter(|server| *server != primary)
+        .map(|server| (server_host(server), is_up(server), are_linked))
+        .collect();
+    *view = view.take().map(|view| View {
+        epoch: view.epoch + epochs,
+        primary: (server_host(primary), is_up(primary)),
+        replicas,
+        ..view
+    });
+}

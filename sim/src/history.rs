@@ -1,0 +1,139 @@
+//! What happened in one run: the trace, its digest, and who was inside each lock.
+
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::time::Duration;
+
+use crate::scenario::Scenario;
+
+/// How many of the last events a failure shows.
+const TRACE: usize = 150;
+
+#[derive(Default)]
+pub struct History {
+    digest: DefaultHasher,
+    trace: VecDeque<(Duration, String)>,
+    faults: Vec<(Duration, String)>,
+    failure: Option<String>,
+    pub calls: u64,
+    pub acquisitions: u64,
+    pub losses: u64,
+    crashes: BTreeMap<usize, Duration>,
+    pub has_failed_over: bool,
+    /// Keys that an operator removed, and when.
+    pub removals: Vec<(String, Duration)>,
+    pub grants_to_the_dead: BTreeSet<String>,
+    /// The calls that have begun and not ended.
+    pub open: BTreeSet<u64>,
+    pub rooms: BTreeMap<String, Room>,
+}
+
+/// One key, or one key inside one holder.
+#[derive(Default)]
+pub struct Room {
+    inside: Vec<Guest>,
+    /// The calls that wait for it in arrival order, and since when.
+    pub waiting: BTreeMap<u64, Duration>,
+    /// The highest fence, and the acquisition that drew it.
+    pub fence: (i64, u64),
+    /// Until when `min_hold` keeps others out.
+    pub kept_until: Duration,
+}
+
+struct Guest {
+    call: u64,
+    limit: usize,
+    /// The least limit among those who were inside before it and have been polled since, and who
+    /// they are. Each of them held the key at the moment when this one entered.
+    beside: (usize, Vec<u64>),
+    has_left: bool,
+}
+
+impl Room {
+    pub fn enter(&mut self, call: u64, limit: usize) {
+        self.inside.push(Guest { call, limit, beside: (limit, Vec::new()), has_left: false });
+    }
+
+    /// Gives a call with which this poll proves an overlap. A body that lost its lease and is never
+    /// polled again overlaps with nobody.
+    pub fn poll(&mut self, call: u64) -> Option<u64> {
+        let at = self.inside.iter().position(|guest| guest.call == call)?;
+        let limit = self.inside[at].limit;
+        self.inside[at + 1..].iter_mut().find_map(|later| {
+            let (least, others) = &mut later.beside;
+            others.extend((!others.contains(&call)).then_some(call));
+            *least = limit.min(*least);
+            (others.len() >= *least).then_some(later.call)
+        })
+    }
+
+    pub fn leave(&mut self, call: u64) {
+        self.inside
+            .iter_mut()
+            .filter(|guest| guest.call == call)
+            .for_each(|guest| guest.has_left = true);
+        let gone = self.inside.iter().take_while(|guest| guest.has_left).count();
+        self.inside.drain(..gone);
+    }
+}
+
+pub struct Summary {
+    pub counts: [u64; 4],
+    pub digest: u64,
+    pub failure: Option<String>,
+}
+
+impl History {
+    pub fn note(&mut self, now: Duration, text: String) {
+        (now, &text).hash(&mut self.digest);
+        if self.failure.is_some() {
+            return;
+        }
+        if !text.starts_with('#') {
+            self.faults.push((now, text.clone()));
+        }
+        if self.trace.len() == TRACE {
+            self.trace.pop_front();
+        }
+        self.trace.push_back((now, text));
+    }
+
+    pub fn fail(&mut self, now: Duration, complaint: String) {
+        self.failure.get_or_insert(format!("at {now:?}, {complaint}"));
+    }
+
+    pub fn has_failed(&self) -> bool {
+        self.failure.is_some()
+    }
+
+    pub fn crashed(&mut self, process: usize, now: Duration) {
+        self.crashes.insert(process, now);
+    }
+
+    pub fn crash_of(&self, process: usize) -> Option<Duration> {
+        self.crashes.get(&process).copied()
+    }
+
+    pub fn open_calls(&self) -> String {
+        format!("{:?}", self.open)
+    }
+
+    pub fn room(&mut self, name: &str) -> &mut Room {
+        self.rooms.entry(name.to_owned()).or_default()
+    }
+
+    pub fn summary(&self, scenario: &Scenario, faults: u64) -> Summary {
+        let lines = |events: &mut dyn Iterator<Item = &(Duration, String)>| -> String {
+            events.map(|(at, text)| format!("{:>7} ms  {text}\n", at.as_millis())).collect()
+        };
+        let report = |failure| {
+            let (faults, trace) = (lines(&mut self.faults.iter()), lines(&mut self.trace.iter()));
+            format!(
+                "{scenario:?}\nFaults:\n{faults}Last events:\n{trace}Seed {} failed {failure}",
+                scenario.seed
+            )
+        };
+        let counts = [self.calls, self.acquisitions, self.losses, faults];
+        Summary { counts, digest: self.digest.finish(), failure: self.failure.as_ref().map(report) }
+    }
+}

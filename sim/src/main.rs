@@ -1,0 +1,91 @@
+//! Runs the real client and the real Lua under faults, in virtual time. One seed is one run.
+//!
+//! A `scenario` is drawn from the seed. The `world` has simulated servers, and processes whose
+//! `workload` makes random calls. `faults` strike for a while and then stop. A `witness` checks each
+//! call against the guarantees and the servers' `truth`, and at the end nothing may be left.
+
+mod faults;
+mod history;
+mod scenario;
+mod server;
+mod truth;
+mod witness;
+mod workload;
+mod world;
+
+use std::collections::BTreeMap;
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::process::ExitCode;
+use std::sync::Mutex;
+use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
+
+use clap::Parser;
+
+use history::Summary;
+
+/// Runs a range of seeds, and stops at the first that fails.
+#[derive(Parser)]
+struct Args {
+    first: u64,
+    count: u64,
+    /// By default, one for each core.
+    #[arg(long)]
+    threads: Option<std::num::NonZero<usize>>,
+}
+
+thread_local! {
+    /// A runtime swallows the panic of a task.
+    static PANIC: std::cell::Cell<Option<String>> = const { std::cell::Cell::new(None) };
+}
+
+fn run(seed: u64) -> Summary {
+    let summary = std::panic::catch_unwind(|| world::run(seed));
+    let mut summary = summary.unwrap_or(Summary { counts: [0; 4], digest: 0, failure: None });
+    if let Some(panic) = PANIC.take() {
+        summary.failure = Some(format!(
+            "{}\nSeed {seed} failed: it {panic}",
+            summary.failure.unwrap_or_default()
+        ));
+    }
+    summary
+}
+
+fn main() -> ExitCode {
+    let Args { first, count, threads } = Args::parse();
+    std::panic::set_hook(Box::new(|panic| PANIC.set(PANIC.take().or(Some(panic.to_string())))));
+    let (next, end) = (AtomicU64::new(first), AtomicU64::new(first.saturating_add(count)));
+    let summaries = Mutex::new(BTreeMap::new());
+    std::thread::scope(|scope| {
+        for _ in 0..threads.or(std::thread::available_parallelism().ok()).map_or(1, usize::from) {
+            scope.spawn(|| {
+                while let seed = next.fetch_add(1, SeqCst)
+                    && seed < end.load(SeqCst)
+                {
+                    let summary = run(seed);
+                    end.fetch_min(
+                        if summary.failure.is_some() { seed + 1 } else { u64::MAX },
+                        SeqCst,
+                    );
+                    summaries.lock().unwrap().insert(seed, summary);
+                }
+            });
+        }
+    });
+
+    let (mut totals, mut digest, mut failed, end) =
+        ([0; 4], DefaultHasher::new(), 0, end.into_inner());
+    for (_, summary) in summaries.into_inner().unwrap().range(..end) {
+        totals = std::array::from_fn(|at| totals[at] + summary.counts[at]);
+        summary.digest.hash(&mut digest);
+        if let Some(failure) = &summary.failure {
+            println!("{failure}");
+            failed += 1;
+        }
+    }
+    let ([calls, acquisitions, losses, faults], seeds, digest) =
+        (totals, end - first, digest.finish());
+    println!(
+        "{seeds} seeds, {failed} failed, {calls} calls, {acquisitions} acquisitions, {losses} lost, {faults} faults, digest {digest:016x}"
+    );
+    ExitCode::from(failed)
+}

@@ -1,0 +1,112 @@
+//! What a seed chooses: the topology, the load, and which faults are on and how strongly.
+
+use std::time::Duration;
+
+use fastrand::Rng;
+
+pub const fn ms(milliseconds: u64) -> Duration {
+    Duration::from_millis(milliseconds)
+}
+
+/// The longest `ttl` of a call on a key that others use too.
+pub const LONGEST_TTL: Duration = ms(2500);
+
+/// Once faults stop: the leases of the dead end, clean-up is repeated, and dials come back.
+pub const SETTLING: Duration = ms(4500);
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Topology {
+    Single,
+    Redisson,
+    Quorum,
+    Sentinel,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Fault {
+    /// A link holds its messages back, and then delivers them.
+    Delay,
+    /// A link drops its messages in one direction.
+    Partition,
+    LostReplies,
+    LostWakeUps,
+    PauseClient,
+    PauseServer,
+    CrashClient,
+    CrashServer,
+    /// The primary crashes, or is cut off with one sentinel and one client, or a replica crashes.
+    Failover,
+    /// An operator removes a lock.
+    Force,
+}
+
+#[derive(Debug)]
+pub struct Scenario {
+    pub seed: u64,
+    pub topology: Topology,
+    pub clients: usize,
+    pub workers: usize,
+    pub keys: usize,
+    /// The most that a message takes, one way.
+    pub latency: Duration,
+    /// How far the servers' clocks are off the clients' rate, at most.
+    pub drift: f64,
+    /// The share of calls that are dropped at an await.
+    pub cancellations: f64,
+    pub faults: Vec<Fault>,
+    /// The mean time between two faults.
+    pub fault_gap: Duration,
+    /// Faults start until then.
+    pub storm: Duration,
+}
+
+impl Scenario {
+    pub fn new(seed: u64) -> Self {
+        use Fault::*;
+        let random = &mut Rng::with_seed(seed);
+        let topologies = [
+            Topology::Single,
+            Topology::Single,
+            Topology::Redisson,
+            Topology::Quorum,
+            Topology::Sentinel,
+        ];
+        let topology = topologies[(seed % 5) as usize];
+        let all = [
+            Delay,
+            Partition,
+            LostReplies,
+            LostWakeUps,
+            PauseClient,
+            PauseServer,
+            CrashClient,
+            CrashServer,
+            Failover,
+            Force,
+        ];
+        let share = random.f64();
+        let is_on = |fault: &Fault| match fault {
+            Failover => topology == Topology::Sentinel && random.f64() < 0.7,
+            CrashServer if topology == Topology::Sentinel => false,
+            _ => random.f64() < share,
+        };
+        let faults = all.into_iter().filter(is_on).collect();
+        Self {
+            seed,
+            topology,
+            clients: random.usize(2..=4),
+            workers: *random.choice(&[1, 3, 8, 16, 24]).unwrap(),
+            keys: *random.choice(&[1, 3, 12, 60]).unwrap(),
+            latency: ms(*random.choice(&[0, 1, 1, 2, 5]).unwrap()),
+            drift: *random.choice(&[0.0, 0.009]).unwrap(),
+            cancellations: *random.choice(&[0.0, 0.05, 0.3]).unwrap(),
+            faults,
+            fault_gap: ms(random.u64(100..1200)),
+            storm: ms(random.u64(3000..7000)),
+        }
+    }
+
+    pub fn has_queue(&self) -> bool {
+        matches!(self.topology, Topology::Single | Topology::Sentinel)
+    }
+}

@@ -1,0 +1,257 @@
+//! A small Redis: enough of it to run the real scripts, with pub/sub, replicas and sentinels.
+//!
+//! Clients reach it over the simulated network. Servers do not talk to each other: replication is a
+//! log that the simulation carries across, and a sentinel answers from a view that it is given.
+
+pub mod data;
+mod listen;
+mod lua;
+mod resp;
+#[cfg(test)]
+mod tests;
+
+use std::cell::RefCell;
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::rc::Rc;
+use std::time::Duration;
+
+use tokio::sync::mpsc::UnboundedSender;
+
+use data::{Data, Entry};
+pub use listen::{PORT, listen};
+use resp::{Bytes, Reply, number};
+
+const EPOCH_MICROS: i64 = 1_800_000_000_000_000;
+
+pub type Shared = Rc<RefCell<Server>>;
+
+pub struct Server {
+    pub data: Data,
+    /// The simulation's time, and how much faster this clock runs.
+    pub elapsed: Duration,
+    pub drift: f64,
+    pub is_replica: bool,
+    pub replicas: Vec<Replica>,
+    /// For a sentinel.
+    pub view: Option<View>,
+    pub faults: Faults,
+    /// An error inside a script, which no client should cause.
+    pub script_error: Option<String>,
+    offset: u64,
+    scripts: BTreeSet<Bytes>,
+    /// By channel and connection.
+    subscribers: BTreeMap<(Bytes, u64), UnboundedSender<Reply>>,
+    random: fastrand::Rng,
+}
+
+#[derive(Default)]
+pub struct Faults {
+    pub lost_wake_ups: f64,
+    pub lost_replies: f64,
+    pub is_paused: bool,
+}
+
+pub struct Replica {
+    pub server: usize,
+    pub is_connected: bool,
+    acknowledged: u64,
+    /// Each write's offset and time.
+    log: VecDeque<(u64, Duration, Bytes, Option<Entry>)>,
+}
+
+#[derive(Clone)]
+pub struct View {
+    pub name: String,
+    pub peers: Vec<String>,
+    pub epoch: u64,
+    pub primary: (String, bool),
+    /// Each with whether it is up, and whether its link to the primary is.
+    pub replicas: Vec<(String, bool, bool)>,
+}
+
+impl Server {
+    pub fn new(seed: u64, drift: f64) -> Shared {
+        Rc::new(RefCell::new(Self {
+            data: Data::default(),
+            elapsed: Duration::ZERO,
+            drift,
+            is_replica: false,
+            replicas: Vec::new(),
+            view: None,
+            faults: Faults::default(),
+            script_error: None,
+            offset: 0,
+            scripts: BTreeSet::new(),
+            subscribers: BTreeMap::new(),
+            random: fastrand::Rng::with_seed(seed),
+        }))
+    }
+
+    fn micros(&self) -> i64 {
+        EPOCH_MICROS + (self.elapsed.as_micros() as f64 * (1.0 + self.drift)) as i64
+    }
+
+    pub fn now(&self) -> i64 {
+        self.micros() / 1000
+    }
+
+    /// All but its data, as after a restart with an append-only file.
+    pub fn forget_connections(&mut self) {
+        self.scripts.clear();
+        self.subscribers.clear();
+    }
+
+    /// Gives `replica` a full copy, and every write from now on.
+    pub fn adopt(&mut self, index: usize, replica: &mut Self) {
+        (replica.data, replica.is_replica, replica.offset) = (self.data.clone(), true, self.offset);
+        replica.replicas.clear();
+        self.replicas.retain(|replica| replica.server != index);
+        self.replicas.push(Replica {
+            server: index,
+            is_connected: true,
+            acknowledged: self.offset,
+            log: VecDeque::new(),
+        });
+    }
+
+    /// Carries the writes that are older than `lag` to the connected replicas.
+    pub fn replicate(&mut self, servers: &[Shared], lag: Duration) {
+        for replica in self.replicas.iter_mut().filter(|replica| replica.is_connected) {
+            while replica.log.front().is_some_and(|(_, at, ..)| *at + lag <= self.elapsed)
+                && let Some((offset, _, key, entry)) = replica.log.pop_front()
+            {
+                let mut server = servers[replica.server].borrow_mut();
+                server.data.replace(&key, entry);
+                server.data.written.clear();
+                (replica.acknowledged, server.offset) = (offset, offset);
+            }
+        }
+    }
+
+    pub fn offset(&self) -> u64 {
+        self.offset
+    }
+
+    fn log_writes(&mut self) {
+        for key in std::mem::take(&mut self.data.written) {
+            self.offset += 1;
+            for replica in &mut self.replicas {
+                replica.log.push_back((
+                    self.offset,
+                    self.elapsed,
+                    key.clone(),
+                    self.data.entries.get(&key).cloned(),
+                ));
+            }
+        }
+    }
+
+    fn listeners(&self, channel: &Bytes) -> impl Iterator<Item = &UnboundedSender<Reply>> {
+        self.subscribers
+            .range((channel.clone(), 0)..(channel.clone(), u64::MAX))
+            .map(|(_, sender)| sender)
+    }
+
+    /// A command that a script may run too.
+    fn run(&mut self, words: &[Bytes]) -> Reply {
+        let name = String::from_utf8_lossy(&words[0]).to_lowercase();
+        match (name.as_str(), &words[1..]) {
+            ("time", []) => Reply::Array(vec![
+                Reply::text(self.micros() / 1_000_000),
+                Reply::text(self.micros() % 1_000_000),
+            ]),
+            ("ping", [text]) => Reply::Bulk(text.clone()),
+            ("hello", _) => Reply::Map(vec![Reply::text("proto"), Reply::Int(3)]),
+            ("info", _) => {
+                let online = self.replicas.iter().filter(|replica| replica.is_connected).count();
+                Reply::text(
+                    "slave:state=online,lag=0\r\n".repeat(online)
+                        + "maxmemory_policy:noeviction\r\n",
+                )
+            }
+            ("pubsub", [_, channel]) => Reply::Array(vec![
+                Reply::Bulk(channel.clone()),
+                Reply::Int(self.listeners(channel).count() as i64),
+            ]),
+            ("publish", [channel, message]) => {
+                let push = Reply::Push(vec![
+                    Reply::text("message"),
+                    Reply::Bulk(channel.clone()),
+                    Reply::Bulk(message.clone()),
+                ]);
+                let is_lost = self.random.f64() < self.faults.lost_wake_ups;
+                Reply::Int(
+                    self.listeners(channel)
+                        .filter(|listener| is_lost || listener.send(push.clone()).is_ok())
+                        .count() as i64,
+                )
+            }
+            ("sentinel", [what, ..]) if self.view.is_some() => {
+                self.view.as_ref().map_or(Reply::Nil, |view| view.answer(what))
+            }
+            (name, _) if self.is_replica && Data::is_write(name) => {
+                Reply::Error("READONLY You can't write against a read only replica.".into())
+            }
+            (name, arguments) => self.data.run(name, arguments, self.now()),
+        }
+    }
+}
+
+/// Any command that needs no connection.
+fn execute(server: &Shared, words: &[Bytes]) -> Reply {
+    let hash = match words[0].to_ascii_lowercase().as_slice() {
+        b"eval" => {
+            let hash = lua::compile(&words[1]);
+            server.borrow_mut().scripts.insert(hash.clone());
+            hash
+        }
+        b"evalsha" if server.borrow().scripts.contains(&words[1]) => words[1].clone(),
+        b"evalsha" => return Reply::Error("NOSCRIPT No matching script.".into()),
+        _ => return server.borrow_mut().run(words),
+    };
+    let (keys, arguments) = words[3..].split_at(number(&words[2]).unwrap_or(0) as usize);
+    let reply = lua::run(server, &hash, keys, arguments);
+    if let Reply::Error(error) = &reply
+        && !error.contains("READONLY")
+    {
+        server.borrow_mut().script_error = Some(error.clone());
+    }
+    reply
+}
+
+impl View {
+    fn answer(&self, what: &[u8]) -> Reply {
+        let fields = |host: &str, is_up: bool, more: &[&dyn ToString]| {
+            let common: [&dyn ToString; 6] =
+                [&"ip", &host, &"port", &PORT, &"flags", &if is_up { "" } else { "s_down" }];
+            Reply::Map(
+                common.iter().chain(more).map(|word| Reply::text(word.to_string())).collect(),
+            )
+        };
+        let (primary, is_up) = &self.primary;
+        match what {
+            b"MYID" => Reply::text(&self.name),
+            b"GET-MASTER-ADDR-BY-NAME" => {
+                Reply::Array(vec![Reply::text(primary), Reply::text(PORT)])
+            }
+            b"MASTER" => fields(
+                primary,
+                *is_up,
+                &[&"config-epoch", &self.epoch, &"num-other-sentinels", &self.peers.len()],
+            ),
+            b"SENTINELS" => Reply::Array(
+                self.peers.iter().map(|peer| fields(peer, true, &[&"runid", peer])).collect(),
+            ),
+            _ => {
+                let replica = |(host, is_up, is_linked): &(String, bool, bool)| {
+                    fields(
+                        host,
+                        *is_up,
+                        &[&"master-link-status", &if *is_linked { "ok" } else { "err" }],
+                    )
+                };
+                Reply::Array(self.replicas.iter().map(replica).collect())
+            }
+        }
+    }
+}

@@ -1,0 +1,116 @@
+//! What the servers really hold, read apart from the library and its scripts.
+
+use fastrand::Rng;
+
+use crate::scenario::{Fault, ms};
+use crate::server::data::{Entry, Value};
+use crate::world::World;
+
+/// Each holder's token, and its expiry on the server's clock.
+fn holders(entry: &Entry) -> Vec<(&str, i64)> {
+    let text = |bytes| std::str::from_utf8(bytes).unwrap_or_default();
+    let whole = |token| (token, entry.expiry.unwrap_or(i64::MAX));
+    match &entry.value {
+        Value::Hash(fields) => fields.keys().map(|token| whole(text(token))).collect(),
+        Value::Text(value) if value.starts_with(b"lockattr1 ") => {
+            let words: Vec<_> =
+                text(value).split_ascii_whitespace().take_while(|word| *word != "|").collect();
+            let holders = words.windows(2).filter(|pair| pair[0].starts_with("lockattr1:"));
+            holders.map(|pair| (pair[0], pair[1].parse().unwrap_or(0))).collect()
+        }
+        Value::Text(value) => vec![whole(text(value))]
+            .into_iter()
+            .filter(|(token, _)| token.starts_with("lockattr1:"))
+            .collect(),
+    }
+}
+
+fn process_of(token: &str) -> usize {
+    token
+        .split(':')
+        .nth(3)
+        .and_then(|process| process.parse().ok())
+        .expect("a token names its process")
+}
+
+impl World {
+    /// Whether a token that starts with `owner` holds `key`, on a majority of the servers.
+    pub fn is_held_by(&self, key: &str, owner: &str) -> bool {
+        let servers = self.deciding_servers();
+        let holds = servers.iter().map(|server| server.borrow()).filter(|server| {
+            let holders =
+                server.data.get(key.as_bytes(), server.now()).map(holders).unwrap_or_default();
+            holders.iter().any(|(token, expiry)| token.starts_with(owner) && server.now() < *expiry)
+        });
+        holds.count() > servers.len() / 2
+    }
+
+    fn each_lock(&self, mut visit: impl FnMut(&str, &Entry, i64)) {
+        for server in self.deciding_servers().iter().map(|server| server.borrow()) {
+            for key in server.data.entries.keys() {
+                let name = String::from_utf8_lossy(key);
+                if let Some(entry) = server
+                    .data
+                    .get(key, server.now())
+                    .filter(|_| !name.contains("fence") && !name.contains("_token"))
+                {
+                    visit(&name, entry, server.now());
+                }
+            }
+        }
+    }
+
+    /// A process that crashed leaves its long leases, and a failover can lose a release.
+    pub fn leftovers(&self) -> Vec<String> {
+        let (history, mut left) = (self.history.borrow(), Vec::new());
+        self.each_lock(|key, entry, _| {
+            let is_excused = |(token, _): &(&str, i64)| {
+                history.has_failed_over || history.crash_of(process_of(token)).is_some()
+            };
+            if !(key.starts_with("own")
+                && entry.expiry.is_some()
+                && holders(entry).iter().all(is_excused))
+            {
+                left.push(format!("{key}: {:?}", holders(entry)));
+            }
+        });
+        left
+    }
+
+    /// Guarantee 7: a waiter whose process has died holds others up for 2 s at most. That needs the
+    /// server to see its connections close.
+    pub fn check_dead_waiters(&self) {
+        let hides_a_close = |fault: &Fault| {
+            matches!(fault, Fault::Delay | Fault::Partition | Fault::PauseServer | Fault::Failover)
+        };
+        if self.scenario.faults.iter().any(hides_a_close) {
+            return;
+        }
+        self.each_lock(|key, entry, now| {
+            for (token, expiry) in holders(entry).into_iter().filter(|(_, expiry)| now < *expiry) {
+                let Some(crash) = self.history.borrow().crash_of(process_of(token)) else {
+                    continue;
+                };
+                let is_new =
+                    self.history.borrow_mut().grants_to_the_dead.insert(format!("{key} {token}"));
+                let is_in_time = self.now() + ms((expiry - now) as u64) <= crash + ms(2000);
+                let is_late_grant = is_new && self.now() > crash + ms(100);
+                self.check(!is_late_grant || is_in_time, || {
+                    format!("{key} was granted to a dead waiter until {expiry}: {token}")
+                });
+            }
+        });
+    }
+
+    pub fn remove_a_lock(&self, random: &mut Rng) {
+        let mut keys = Vec::new();
+        self.each_lock(|key, _, _| keys.push(key.to_owned()));
+        if let Some(key) = random.choice(keys) {
+            self.servers
+                .iter()
+                .for_each(|server| server.borrow_mut().data.replace(key.as_bytes(), None));
+            self.note(format!("{key} is removed"));
+            self.history.borrow_mut().removals.push((key, self.now()));
+        }
+    }
+}

@@ -1,0 +1,262 @@
+//! Watches one call, and holds it to the numbered guarantees in docs/guarantees.md.
+
+use std::cell::{Cell, RefCell};
+use std::future::poll_fn;
+use std::pin::pin;
+use std::rc::Rc;
+use std::time::Duration;
+
+use lockattr::{ErrorKind, Lease, LockError};
+
+use crate::scenario::{LONGEST_TTL, ms};
+use crate::workload::{Body, Call, Failure, Kind};
+use crate::world::{Phase, World};
+
+pub struct Witness {
+    world: Rc<World>,
+    id: u64,
+    process: usize,
+    call: Call,
+    began: Duration,
+    /// It began after the faults and their effects had ended.
+    is_calm: bool,
+    /// When its body started, and as which acquisition of the run.
+    entered: Cell<Option<(Duration, u64)>>,
+    has_finished: Cell<bool>,
+    /// The keys that it took.
+    keys: RefCell<Vec<String>>,
+}
+
+/// The body's time in its rooms.
+struct Stay<'a>(&'a Witness, &'a Lease);
+
+impl Witness {
+    pub fn begin(world: &Rc<World>, process: usize, call: &Call) -> Self {
+        let mut history = world.history.borrow_mut();
+        history.calls += 1;
+        let (id, began, is_calm) = (history.calls, world.now(), world.phase() >= Phase::Calm);
+        history.open.insert(id);
+        let Call { keys, kind, ttl, wait, .. } = call;
+        let wait = (*wait < Duration::MAX).then_some(wait);
+        history.note(began, format!("#{id} of process {process} asks for {keys:?} as {kind:?}, ttl {ttl:?}, wait {wait:?}"));
+        let witness = Self {
+            world: world.clone(),
+            id,
+            process,
+            call: call.clone(),
+            began,
+            is_calm,
+            entered: Cell::new(None),
+            has_finished: Cell::new(false),
+            keys: RefCell::new(keys.clone()),
+        };
+        if witness.is_in_order() {
+            history.room(&keys[0]).waiting.insert(id, began);
+        }
+        witness
+    }
+
+    pub fn id(&self) -> u64 {
+        self.id
+    }
+
+    fn check(&self, holds: bool, complaint: impl FnOnce() -> String) {
+        self.world.check(holds, || format!("#{} {}: {:?}", self.id, complaint(), self.call));
+    }
+
+    /// Whether guarantee 7 gives it a turn among the calls on its key.
+    fn is_in_order(&self) -> bool {
+        let Call { keys, kind, inside, wait, .. } = &self.call;
+        let is_plain = keys.len() == 1 && inside.is_none() && !matches!(kind, Kind::Segments(_));
+        is_plain && self.is_calm && !wait.is_zero() && self.world.scenario.has_queue()
+    }
+
+    fn limit(&self) -> usize {
+        match self.call.kind {
+            Kind::Read => usize::MAX,
+            Kind::Permits(permits) if self.call.inside.is_none() => permits as usize,
+            _ => 1,
+        }
+    }
+
+    fn rooms(&self) -> Vec<String> {
+        let room = |key: &String| {
+            self.call.inside.map_or_else(|| key.clone(), |outer| format!("{key} in #{outer}"))
+        };
+        self.keys.borrow().iter().map(room).collect()
+    }
+
+    /// Whether an operator removed one of its keys lately. It may then run on, for one `ttl`.
+    fn was_robbed(&self) -> bool {
+        let (history, keys) = (self.world.history.borrow(), self.keys.borrow());
+        let since = self.world.now().saturating_sub(self.call.ttl.max(LONGEST_TTL) + ms(50));
+        history.removals.iter().any(|(key, at)| keys.contains(key) && *at >= since)
+    }
+
+    /// Runs `work` as the call's body.
+    pub async fn watch(&self, lease: &Lease, work: impl Future<Output = ()>) {
+        self.enter(lease);
+        let _stay = Stay(self, lease);
+        let mut work = pin!(work);
+        poll_fn(|cx| {
+            self.polled(lease);
+            work.as_mut().poll(cx)
+        })
+        .await;
+        self.has_finished.set(true);
+    }
+
+    fn enter(&self, lease: &Lease) {
+        let (world, now) = (&self.world, self.world.now());
+        world.note(format!(
+            "#{} enters {} as {}",
+            self.id,
+            lease.key(),
+            lease.token().split(':').nth(2).unwrap_or_default()
+        ));
+        if let Kind::Segments(_) = self.call.kind {
+            *self.keys.borrow_mut() = vec![lease.key().into()];
+        }
+        let number = {
+            let mut history = world.history.borrow_mut();
+            history.acquisitions += u64::from(self.call.inside.is_none());
+            history.acquisitions
+        };
+        self.entered.set(Some((now, number)));
+        // Guarantee 8. The second of two joined calls has a `wait`, and waits for the first.
+        let is_first_inside = self.call.inside.is_some() && self.call.wait == Duration::MAX;
+        self.check(!is_first_inside || now == self.began, || "did not re-enter at once".into());
+        // An earlier call is in the queue once its first two requests are through.
+        let head_start = world.scenario.latency * 8 + ms(15);
+        for name in self.rooms() {
+            let (passed, kept_until) = {
+                let mut history = world.history.borrow_mut();
+                let room = history.room(&name);
+                room.enter(self.id, self.limit());
+                room.waiting.remove(&self.id);
+                let kept_until = room.kept_until;
+                if self.is_calm && self.limit() == 1 {
+                    room.kept_until =
+                        (now + self.call.min_hold.mul_f64(0.99)).saturating_sub(ms(2));
+                }
+                (
+                    room.waiting
+                        .iter()
+                        .find(|(_, began)| **began + head_start < self.began)
+                        .map(|(id, _)| *id),
+                    kept_until,
+                )
+            };
+            self.check(kept_until <= now, || format!("entered {name} within another's `min_hold`"));
+            let is_alone = self.is_in_order() && self.limit() == 1;
+            self.check(!is_alone || passed.is_none(), || {
+                format!("entered {name} ahead of {passed:?}")
+            });
+        }
+    }
+
+    /// Guarantees 1, 2 and 6: whenever the body runs, its keys are its own.
+    fn polled(&self, lease: &Lease) {
+        let held_for = self.entered.get().map_or(Duration::ZERO, |(at, _)| self.world.now() - at);
+        self.check(held_for <= self.call.max_hold, || "was polled after `max_hold`".into());
+        if self.was_robbed() {
+            return;
+        }
+        self.check_keys(lease, "is polled");
+        for name in self.rooms() {
+            let other = self.world.history.borrow_mut().room(&name).poll(self.id);
+            self.check(other.is_none(), || {
+                format!("is polled in {name} after {other:?} has entered")
+            });
+        }
+    }
+
+    fn check_keys(&self, lease: &Lease, when: &str) {
+        // Only the first key is sure to have the lease's token. The others have one of its client's.
+        let client = &lease.token()[..42];
+        for key in self.keys.borrow().iter() {
+            let owner = if key == lease.key() && self.call.inside.is_none() {
+                lease.token()
+            } else {
+                client
+            };
+            self.check(self.world.is_held_by(key, owner), || {
+                format!("{when} while it does not hold {key}")
+            });
+        }
+    }
+
+    pub fn fenced(&self, lease: &Lease, fence: Result<i64, LockError>) {
+        let (Ok(fence), Some((_, number))) = (fence, self.entered.get()) else { return };
+        self.world.note(format!("#{} draws {fence} for {}", self.id, lease.key()));
+        for name in self.rooms().iter().filter(|_| self.limit() == 1 && !self.was_robbed()) {
+            let (last, by) = std::mem::replace(
+                &mut self.world.history.borrow_mut().room(name).fence,
+                (fence, number),
+            );
+            self.check((last < fence) == (by < number), || {
+                format!("drew {fence} for {name}, after {last}")
+            });
+        }
+    }
+
+    /// `None` for a call that is being dropped.
+    pub fn end(&self, outcome: Option<Result<(), Failure>>) {
+        self.world.note(format!("#{} of process {} ends: {outcome:?}", self.id, self.process));
+        let (now, has_entered) = (self.world.now(), self.entered.get().is_some());
+        // Guarantee 5.
+        let has_own_error = self.has_finished.get()
+            && self.call.body == Body::Fail
+            && self.call.kind != Kind::Guard;
+        let Some(outcome) = outcome else { return };
+        self.check(has_own_error == matches!(outcome, Err(Failure::Own)), || {
+            "had its body's error replaced".into()
+        });
+        let Err(Failure::Lock(error)) = outcome else { return };
+        let held_for = self.entered.get().map_or(Duration::ZERO, |(at, _)| now - at);
+        let is_right = match error.kind() {
+            ErrorKind::Busy => !has_entered && now + ms(1) >= self.began + self.call.wait,
+            ErrorKind::Unavailable => !has_entered && !self.is_calm,
+            ErrorKind::HeldTooLong => {
+                self.call.inside.is_some() || held_for + ms(1) >= self.call.max_hold
+            }
+            ErrorKind::Lost => {
+                self.world.history.borrow_mut().losses += 1;
+                let may_have_expired =
+                    (!self.is_calm || !self.call.renew) && held_for + ms(1) >= self.call.ttl / 3;
+                may_have_expired || self.call.inside.is_some() || self.was_robbed()
+            }
+            _ => false,
+        };
+        self.check(is_right, || format!("should not have failed with {error:?}"));
+    }
+}
+
+/// Guarantee 4: the body is dropped before the release.
+impl Drop for Stay<'_> {
+    fn drop(&mut self) {
+        let Self(witness, lease) = self;
+        let is_alive = witness.world.history.borrow().crash_of(witness.process).is_none();
+        if is_alive
+            && witness.world.phase() < Phase::Ending
+            && lease.is_held()
+            && !witness.was_robbed()
+        {
+            witness.check_keys(lease, "is dropped");
+        }
+        let mut history = witness.world.history.borrow_mut();
+        for name in witness.rooms() {
+            history.room(&name).leave(witness.id);
+        }
+    }
+}
+
+impl Drop for Witness {
+    fn drop(&mut self) {
+        let mut history = self.world.history.borrow_mut();
+        history.open.remove(&self.id);
+        if let Some(room) = history.rooms.get_mut(&self.call.keys[0]) {
+            room.waiting.remove(&self.id);
+        }
+    }
+}

@@ -1,0 +1,295 @@
+//! The client processes: workers that make random calls through the attribute.
+
+use std::future::poll_fn;
+use std::pin::pin;
+use std::rc::Rc;
+use std::task::Poll;
+use std::time::Duration;
+
+use fastrand::Rng;
+use futures_util::future::{LocalBoxFuture, join};
+use lockattr::{Client, Lease, LockError, Protocol, distributed_lock};
+use tokio::time::sleep;
+
+use crate::scenario::{LONGEST_TTL, Scenario, Topology, ms};
+use crate::server::PORT;
+use crate::witness::Witness;
+use crate::world::{Phase, World, sentinel_host, server_host};
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Kind {
+    Write,
+    /// A write that releases in the background.
+    Hasty,
+    /// A write through a guard that is dropped.
+    Guard,
+    Read,
+    Permits(u32),
+    Segments(u32),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Body {
+    Sleep,
+    Fail,
+    Fence,
+    /// Two joined calls on its own first key.
+    Nest,
+    /// A task of its own that tries its first key.
+    Spawn,
+}
+
+#[derive(Clone, Debug)]
+pub struct Call {
+    pub keys: Vec<String>,
+    pub kind: Kind,
+    pub ttl: Duration,
+    pub wait: Duration,
+    pub retry: Duration,
+    pub renew: bool,
+    pub min_hold: Duration,
+    pub max_hold: Duration,
+    pub work: Duration,
+    pub body: Body,
+    /// It is dropped in place of this poll, or just after the one before.
+    pub dropped_at: Option<(u32, bool)>,
+    /// The call whose hold it shares.
+    pub inside: Option<u64>,
+}
+
+#[derive(Debug)]
+pub enum Failure {
+    Lock(LockError),
+    Own,
+}
+
+impl From<LockError> for Failure {
+    fn from(error: LockError) -> Self {
+        Self::Lock(error)
+    }
+}
+
+fn pick<T: Copy>(random: &mut Rng, choices: &[T]) -> T {
+    choices[random.usize(..choices.len())]
+}
+
+impl Call {
+    fn random(scenario: &Scenario, random: &mut Rng) -> Self {
+        let key = |random: &mut Rng| format!("k{}", random.usize(..scenario.keys));
+        let (permits, segments) = (random.u32(2..4), pick(random, &[2, 7]));
+        let kind = match (random.u8(..16), scenario.topology) {
+            (0, _) => Kind::Hasty,
+            (1, _) => Kind::Guard,
+            (2, _) => Kind::Segments(segments),
+            (3..6, topology) if topology != Topology::Redisson => Kind::Read,
+            (6..8, Topology::Single | Topology::Sentinel) => Kind::Permits(permits),
+            _ => Kind::Write,
+        };
+        let mut call = Self {
+            keys: vec![key(random)],
+            kind,
+            ttl: pick(random, &[ms(400), ms(1000), LONGEST_TTL]),
+            wait: pick(random, &[Duration::ZERO, ms(150), ms(1000), ms(3000), Duration::MAX]),
+            retry: pick(random, &[ms(20), ms(100), ms(100)]),
+            renew: random.u8(..12) > 0,
+            min_hold: if random.u8(..60) == 0 { ms(random.u64(1..150)) } else { Duration::ZERO },
+            max_hold: if random.u8(..20) == 0 { ms(150) } else { Duration::MAX },
+            work: if random.u16(..150) == 0 { ms(random.u64(..1500)) } else { ms(random.u64(..3)) },
+            body: pick(
+                random,
+                &[
+                    [Body::Sleep; 5],
+                    [Body::Sleep, Body::Fail, Body::Fence, Body::Nest, Body::Spawn],
+                ]
+                .concat(),
+            ),
+            dropped_at: (random.f64() < scenario.cancellations)
+                .then(|| (random.u32(1..7), random.bool())),
+            inside: None,
+        };
+        match (kind, random.u8(..10)) {
+            (Kind::Segments(_), _) => {}
+            (_, 0) => call.keys.extend([key(random), key(random)]),
+            // A lease this long shows a release that was never made.
+            (_, 1 | 2) => {
+                (call.keys, call.ttl) = (vec![format!("own{}", random.u64(..))], ms(600_000))
+            }
+            _ => {}
+        }
+        call.keys.sort();
+        call.keys.dedup();
+        call
+    }
+
+    /// A plain call on one key.
+    fn on(&self, key: &str, kind: Kind, wait: Duration, inside: Option<u64>) -> Self {
+        let (min_hold, max_hold) = (Duration::ZERO, Duration::MAX);
+        Self {
+            keys: vec![key.into()],
+            kind,
+            wait,
+            min_hold,
+            max_hold,
+            work: ms(1),
+            body: Body::Sleep,
+            dropped_at: None,
+            inside,
+            ..*self
+        }
+    }
+}
+
+macro_rules! locked {
+    ($($name:ident($($parameter:tt)*) [$($option:tt)*];)+) => {$(
+        #[distributed_lock(
+            client = worker.client, ttl = call.ttl, wait = call.wait, retry = call.retry,
+            renew = call.renew, min_hold = call.min_hold, max_hold = call.max_hold, guard = lease,
+            $($option)*
+        )]
+        async fn $name(
+            worker: &Worker, call: &Call, witness: &Witness, $($parameter)*
+        ) -> Result<(), Failure> {
+            worker.body(call, witness, lease).await
+        }
+    )+};
+}
+
+locked! {
+    write() [key = "<call.keys[]>"];
+    hasty() [key = "<call.keys[]>", release = "background"];
+    read() [key = "<call.keys[]>", mode = "read"];
+    permit(count: u32) [key = "<call.keys[]>", permits = count];
+    segment(key: &str, count: u32) [key = "<key>", segments = 0..count];
+}
+
+#[derive(Clone)]
+struct Worker {
+    world: Rc<World>,
+    client: Client,
+    process: usize,
+}
+
+impl Worker {
+    fn spawn(&self, task: impl Future<Output = ()> + 'static) {
+        tokio::task::spawn_local(simulated_system::within((self.process, false), task));
+    }
+
+    fn make(&self, call: Call) -> LocalBoxFuture<'_, ()> {
+        Box::pin(async move {
+            let witness = Witness::begin(&self.world, self.process, &call);
+            let mut locked = pin!(self.lock(&call, &witness));
+            let mut polls = 0;
+            let outcome = poll_fn(|cx| {
+                polls += 1;
+                if call.dropped_at == Some((polls, false)) {
+                    return Poll::Ready(None);
+                }
+                match locked.as_mut().poll(cx) {
+                    Poll::Pending if call.dropped_at == Some((polls, true)) => Poll::Ready(None),
+                    poll => poll.map(Some),
+                }
+            });
+            witness.end(outcome.await);
+        })
+    }
+
+    async fn lock(&self, call: &Call, witness: &Witness) -> Result<(), Failure> {
+        match call.kind {
+            Kind::Write => write(self, call, witness).await,
+            Kind::Hasty => hasty(self, call, witness).await,
+            Kind::Read => read(self, call, witness).await,
+            Kind::Permits(permits) => permit(self, call, witness, permits).await,
+            Kind::Segments(count) => segment(self, call, witness, &call.keys[0], count).await,
+            Kind::Guard => {
+                let lock = self
+                    .client
+                    .lock_all(&call.keys)
+                    .ttl(call.ttl)
+                    .wait(call.wait)
+                    .retry(call.retry);
+                let guard = lock
+                    .renew(call.renew)
+                    .min_hold(call.min_hold)
+                    .max_hold(call.max_hold)
+                    .acquire()
+                    .await?;
+                tokio::select! {
+                    biased;
+                    () = guard.lost() => Ok(()),
+                    () = witness.watch(&guard, sleep(call.work)) => Ok(()),
+                }
+            }
+        }
+    }
+
+    async fn body(&self, call: &Call, witness: &Witness, lease: &Lease) -> Result<(), Failure> {
+        let work = async {
+            let kind =
+                if let Kind::Read | Kind::Permits(_) = call.kind { call.kind } else { Kind::Write };
+            match call.body {
+                Body::Fence if self.world.scenario.topology != Topology::Quorum => {
+                    witness.fenced(lease, lease.fence().await)
+                }
+                Body::Nest => {
+                    let inner = call.on(lease.key(), kind, Duration::MAX, Some(witness.id()));
+                    join(self.make(inner.clone()), self.make(Call { wait: ms(60_000), ..inner }))
+                        .await;
+                }
+                Body::Spawn => {
+                    let (worker, rival) =
+                        (self.clone(), call.on(lease.key(), Kind::Write, Duration::ZERO, None));
+                    self.spawn(async move { worker.make(rival).await });
+                }
+                _ => {}
+            }
+            // In steps, so that it is polled near the end of a lease.
+            for step in (0..call.work.as_millis() as u64).step_by(7) {
+                sleep((call.work - ms(step)).min(ms(7))).await;
+            }
+        };
+        witness.watch(lease, work).await;
+        if call.body == Body::Fail { Err(Failure::Own) } else { Ok(()) }
+    }
+
+    async fn work(self, host: usize, mut random: Rng) {
+        while self.world.phase() < Phase::Draining {
+            self.make(Call::random(&self.world.scenario, &mut random)).await;
+            sleep(ms(random.u64(..3))).await;
+        }
+        self.world.state.borrow_mut().processes[host].1 -= 1;
+    }
+}
+
+fn client(scenario: &Scenario) -> Result<Client, LockError> {
+    let url = |index| format!("redis://{}:{PORT}", server_host(index));
+    match scenario.topology {
+        Topology::Single => Client::open(&url(0)),
+        Topology::Redisson => Client::builder(url(0)).protocol(Protocol::Redisson).build(),
+        Topology::Quorum => Client::quorum((0..3).map(url)),
+        // It learns of the third.
+        Topology::Sentinel => Client::open(&format!(
+            "redis+sentinel://{}:{PORT},{}:{PORT}/main",
+            sentinel_host(0),
+            sentinel_host(1)
+        )),
+    }
+}
+
+pub async fn process(world: Rc<World>, host: usize) -> turmoil::Result {
+    let process = simulated_system::new_process();
+    world.state.borrow_mut().processes[host] = (process, world.scenario.workers);
+    let main = async {
+        let worker = Worker { client: client(&world.scenario)?, world: world.clone(), process };
+        for _ in 0..world.scenario.workers {
+            worker.spawn(
+                worker.clone().work(host, Rng::with_seed(simulated_system::random().into())),
+            );
+        }
+        while world.phase() < Phase::Ending {
+            sleep(ms(100)).await;
+        }
+        drop(worker);
+        std::future::pending().await
+    };
+    simulated_system::within((process, false), main).await
+}

@@ -1,0 +1,230 @@
+//! The hosts of one run, and the loop that steps them from the storm through to the last check.
+
+use std::cell::RefCell;
+use std::rc::Rc;
+use std::time::Duration;
+
+use fastrand::Rng;
+use turmoil::Sim;
+
+use crate::faults::Faults;
+use crate::history::{History, Summary};
+use crate::scenario::{SETTLING, Scenario, Topology, ms};
+use crate::server::{self, Server, Shared, View};
+use crate::workload;
+
+/// For how long calls go on in the calm, and how long the last of them may then take.
+const CALM: Duration = ms(1000);
+const PROGRESS: Duration = ms(20_000);
+
+/// What is left this long after the last call is left for good: `min_hold` has passed, and the
+/// releases in doubt have been repeated.
+const TIDYING: Duration = ms(400);
+const REPEATING: Duration = ms(4000);
+
+#[derive(Clone, Copy, PartialEq, PartialOrd, Debug)]
+pub enum Phase {
+    Storm,
+    Settling,
+    /// Every call must now end as it would with no fault.
+    Calm,
+    /// No more calls start.
+    Draining,
+    /// The clients are dropped.
+    Ending,
+}
+
+pub struct World {
+    pub scenario: Scenario,
+    pub servers: Vec<Shared>,
+    pub sentinels: Vec<Shared>,
+    pub history: RefCell<History>,
+    pub state: RefCell<State>,
+}
+
+pub struct State {
+    pub now: Duration,
+    pub phase: Phase,
+    /// The server that the sentinels' majority names.
+    pub primary: usize,
+    /// Each client host's current process, and how many of its workers have yet to end.
+    pub processes: Vec<(usize, usize)>,
+}
+
+pub fn server_host(index: usize) -> String {
+    format!("redis{index}")
+}
+
+pub fn sentinel_host(index: usize) -> String {
+    format!("sentinel{index}")
+}
+
+pub fn client_host(index: usize) -> String {
+    format!("client{index}")
+}
+
+impl World {
+    fn new(scenario: Scenario, random: &mut Rng) -> Rc<Self> {
+        let is_sentinel = scenario.topology == Topology::Sentinel;
+        let count = if is_sentinel || scenario.topology == Topology::Quorum { 3 } else { 1 };
+        // Replicas copy expiries as times of day, so a set of them has one clock.
+        let drift = |random: &mut Rng| scenario.drift * if random.bool() { 1.0 } else { -1.0 };
+        let shared = drift(random);
+        let servers: Vec<_> = (0..count)
+            .map(|_| Server::new(random.u64(..), if is_sentinel { shared } else { drift(random) }))
+            .collect();
+        let sentinels: Vec<_> =
+            (0..if is_sentinel { 3 } else { 0 }).map(|_| Server::new(0, 0.0)).collect();
+        for (index, sentinel) in sentinels.iter().enumerate() {
+            sentinel.borrow_mut().view = Some(View {
+                name: sentinel_host(index),
+                peers: (0..3).filter(|peer| *peer != index).map(sentinel_host).collect(),
+                epoch: 0,
+                primary: (server_host(0), true),
+                replicas: (1..3).map(|replica| (server_host(replica), true, true)).collect(),
+            });
+            if index > 0 {
+                servers[0].borrow_mut().adopt(index, &mut servers[index].borrow_mut());
+            }
+        }
+        let state = State {
+            now: Duration::ZERO,
+            phase: Phase::Storm,
+            primary: 0,
+            processes: vec![(0, 1); scenario.clients],
+        };
+        Rc::new(Self {
+            scenario,
+            servers,
+            sentinels,
+            history: RefCell::default(),
+            state: RefCell::new(state),
+        })
+    }
+
+    pub fn now(&self) -> Duration {
+        self.state.borrow().now
+    }
+
+    pub fn phase(&self) -> Phase {
+        self.state.borrow().phase
+    }
+
+    pub fn note(&self, text: String) {
+        self.history.borrow_mut().note(self.now(), text);
+    }
+
+    pub fn check(&self, holds: bool, complaint: impl FnOnce() -> String) {
+        if !holds {
+            let complaint = complaint();
+            self.history.borrow_mut().fail(self.now(), complaint);
+        }
+    }
+
+    /// The servers whose word on a lock counts.
+    pub fn deciding_servers(&self) -> &[Shared] {
+        match self.scenario.topology {
+            Topology::Sentinel => std::slice::from_ref(&self.servers[self.state.borrow().primary]),
+            _ => &self.servers,
+        }
+    }
+}
+
+struct Run<'a> {
+    world: Rc<World>,
+    sim: Sim<'a>,
+    faults: Faults,
+}
+
+impl Run<'_> {
+    /// False if `is_done` does not come in time, or a check fails.
+    fn step_until(&mut self, limit: Duration, is_done: impl Fn(&Self) -> bool) -> bool {
+        let end = self.world.now() + limit;
+        while !is_done(self) && self.world.now() < end && !self.world.history.borrow().has_failed()
+        {
+            let now = self.sim.elapsed();
+            self.world.state.borrow_mut().now = now;
+            self.world.servers.iter().for_each(|server| server.borrow_mut().elapsed = now);
+            for server in &self.world.servers {
+                server.borrow_mut().replicate(&self.world.servers, self.world.scenario.latency * 2);
+                let error = server.borrow_mut().script_error.take();
+                self.world.check(error.is_none(), || format!("a script failed: {error:?}"));
+            }
+            self.faults.step(&self.world, &mut self.sim);
+            if now.as_millis().is_multiple_of(50) {
+                self.world.check_dead_waiters();
+            }
+            let stepped = self.sim.step();
+            self.world.check(stepped.is_ok(), || format!("a host failed: {stepped:?}"));
+        }
+        is_done(self)
+    }
+
+    fn enter(&mut self, phase: Phase, length: Duration) {
+        self.world.note(format!("{phase:?} begins"));
+        self.world.state.borrow_mut().phase = phase;
+        self.step_until(length, |_| false);
+    }
+
+    fn play(&mut self) {
+        let world = self.world.clone();
+        self.enter(Phase::Storm, world.scenario.storm);
+        self.enter(Phase::Settling, Duration::ZERO);
+        self.step_until(PROGRESS, |run| run.faults.are_over());
+        if self.faults.count() > 0 {
+            self.step_until(SETTLING, |_| false);
+        }
+        self.enter(Phase::Calm, CALM);
+        self.enter(Phase::Draining, Duration::ZERO);
+        let processes = || world.state.borrow().processes.clone();
+        let has_drained =
+            self.step_until(PROGRESS, |_| processes().iter().all(|(_, workers)| *workers == 0));
+        world.check(has_drained, || {
+            format!("no progress: {} still wait", world.history.borrow().open_calls())
+        });
+        self.step_until(TIDYING, |_| world.leftovers().is_empty());
+        world.check(world.leftovers().is_empty(), || {
+            format!("left on a server: {:?}", world.leftovers())
+        });
+
+        self.enter(Phase::Ending, Duration::ZERO);
+        // Each process keeps its main task.
+        let is_empty = |_: &Self| {
+            processes().iter().all(|(process, _)| simulated_system::tasks_of(*process) == 1)
+        };
+        let has_ended = self.step_until(REPEATING, is_empty);
+        world.check(has_ended, || "a client that was dropped still has tasks".into());
+    }
+}
+
+pub fn run(seed: u64) -> Summary {
+    let mut random = Rng::with_seed(!seed);
+    simulated_system::reset(random.u64(..));
+    let world = World::new(Scenario::new(seed), &mut random);
+    let mut sim = turmoil::Builder::new()
+        .rng_seed(seed)
+        .simulation_duration(Duration::MAX)
+        .min_message_latency(Duration::ZERO)
+        .max_message_latency(world.scenario.latency)
+        .tcp_capacity(4096)
+        .enable_random_order()
+        .build();
+    sim.set_message_latency_curve(2.0);
+    let servers =
+        world.servers.iter().enumerate().map(|(index, server)| (server_host(index), server));
+    for (host, server) in servers.chain(
+        world.sentinels.iter().enumerate().map(|(index, server)| (sentinel_host(index), server)),
+    ) {
+        let server = server.clone();
+        sim.host(host, move || server::listen(server.clone()));
+    }
+    for index in 0..world.scenario.clients {
+        let world = world.clone();
+        sim.host(client_host(index), move || workload::process(world.clone(), index));
+    }
+    let mut run = Run { world: world.clone(), sim, faults: Faults::new(random.fork()) };
+    run.play();
+    let summary = world.history.borrow().summary(&world.scenario, run.faults.count());
+    drop(run);
+    summary
+}

@@ -1,0 +1,115 @@
+//! Stands in for `lockattr/src/env/system.rs`.
+//!
+//! A simulated process is a set of tasks on one turmoil host. It can be paused, and its background
+//! thread is a mark on some of those tasks, so that they still get connections of their own.
+
+use std::cell::{Cell, RefCell};
+use std::future::poll_fn;
+use std::io;
+use std::task::{Poll, Waker};
+
+use tokio::runtime::Handle;
+use turmoil::net::TcpStream;
+
+/// A process, and whether this is its background thread.
+pub type RuntimeId = (usize, bool);
+
+pub const HAS_THREADS: bool = false;
+
+#[derive(Default)]
+struct Process {
+    tasks: usize,
+    /// While it is paused, the tasks that were woken.
+    paused: Option<Vec<Waker>>,
+}
+
+thread_local! {
+    static CURRENT: Cell<RuntimeId> = const { Cell::new((0, false)) };
+    static PROCESSES: RefCell<Vec<Process>> = const { RefCell::new(Vec::new()) };
+    static RANDOM: RefCell<fastrand::Rng> = const { RefCell::new(fastrand::Rng::with_seed(0)) };
+}
+
+/// Starts a simulation on this thread.
+pub fn reset(seed: u64) {
+    PROCESSES.take();
+    RANDOM.set(fastrand::Rng::with_seed(seed));
+}
+
+pub fn new_process() -> usize {
+    PROCESSES.with_borrow_mut(|processes| {
+        processes.push(Process::default());
+        processes.len() - 1
+    })
+}
+
+pub fn set_paused(process: usize, is_paused: bool) {
+    let woken = PROCESSES.with_borrow_mut(|all| {
+        std::mem::replace(&mut all[process].paused, is_paused.then(Vec::new))
+    });
+    woken.into_iter().flatten().for_each(Waker::wake);
+}
+
+pub fn tasks_of(process: usize) -> usize {
+    PROCESSES.with_borrow(|processes| processes[process].tasks)
+}
+
+/// Makes `task` one of a process's.
+pub fn within<F: Future>(runtime: RuntimeId, task: F) -> impl Future<Output = F::Output> {
+    struct Counted(usize);
+    impl Drop for Counted {
+        fn drop(&mut self) {
+            PROCESSES.with_borrow_mut(|processes| processes[self.0].tasks -= 1);
+        }
+    }
+    PROCESSES.with_borrow_mut(|processes| processes[runtime.0].tasks += 1);
+    let (counted, mut task) = (Counted(runtime.0), Box::pin(task));
+    poll_fn(move |cx| {
+        let Counted(process) = &counted;
+        let hold_back = |all: &mut Vec<Process>| {
+            all[*process].paused.as_mut().map(|woken| woken.push(cx.waker().clone()))
+        };
+        if PROCESSES.with_borrow_mut(hold_back).is_some() {
+            return Poll::Pending;
+        }
+        CURRENT.set(runtime);
+        task.as_mut().poll(cx)
+    })
+}
+
+pub fn start_background() -> io::Result<()> {
+    Ok(())
+}
+
+pub fn spawn_background(task: impl Future<Output = ()> + Send + 'static) {
+    if let Ok(runtime) = Handle::try_current() {
+        runtime.spawn(within((CURRENT.get().0, true), task));
+    }
+}
+
+pub fn task_waker() -> Option<&'static Waker> {
+    None
+}
+
+pub fn is_background() -> bool {
+    CURRENT.get().1
+}
+
+pub fn spawn(runtime: &Handle, task: impl Future<Output = ()> + Send + 'static) {
+    runtime.spawn(within(CURRENT.get(), task));
+}
+
+pub fn runtime_id(_runtime: &Handle) -> RuntimeId {
+    CURRENT.get()
+}
+
+pub async fn connect(host: &str, port: u16) -> io::Result<TcpStream> {
+    TcpStream::connect((host, port)).await
+}
+
+pub fn identity() -> (u128, u32, String) {
+    (RANDOM.with_borrow_mut(|random| random.u128(..)), CURRENT.get().0 as u32, "sim".into())
+}
+
+pub fn random() -> u32 {
+    RANDOM.with_borrow_mut(|random| random.u32(..))
+}
