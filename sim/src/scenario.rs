@@ -47,6 +47,8 @@ pub struct Scenario {
     pub clients: usize,
     pub workers: usize,
     pub keys: usize,
+    /// Nearly all calls read, so that a key has many holders.
+    pub is_read_mostly: bool,
     /// The most that a message takes, one way.
     pub latency: Duration,
     /// How far the servers' clocks are off the clients' rate, at most.
@@ -95,8 +97,9 @@ impl Scenario {
             seed,
             topology,
             clients: random.usize(2..=4),
-            workers: *random.choice(&[1, 3, 8, 16, 24]).unwrap(),
-            keys: *random.choice(&[1, 3, 12, 60]).unwrap(),
+            workers: *random.choice(&[1, 3, 8, 24, 48]).unwrap(),
+            keys: *random.choice(&[1, 3, 12, 200, 2000]).unwrap(),
+            is_read_mostly: random.u8(..8) == 0,
             latency: ms(*random.choice(&[0, 1, 1, 2, 5]).unwrap()),
             drift: *random.choice(&[0.0, 0.009]).unwrap(),
             cancellations: *random.choice(&[0.0, 0.05, 0.3]).unwrap(),

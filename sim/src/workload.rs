@@ -78,6 +78,13 @@ impl Call {
         let key = |random: &mut Rng| format!("k{}", random.usize(..scenario.keys));
         let (permits, segments) = (random.u32(2..4), pick(random, &[2, 7]));
         let kind = match (random.u8(..16), scenario.topology) {
+            (_, topology)
+                if scenario.is_read_mostly
+                    && topology != Topology::Redisson
+                    && random.u8(..100) > 0 =>
+            {
+                Kind::Read
+            }
             (0, _) => Kind::Hasty,
             (1, _) => Kind::Guard,
             (2, _) => Kind::Segments(segments),

@@ -25,34 +25,47 @@ pub(crate) async fn acquire_alone(request: Request) -> Result<(Keeper, Lease)> {
     taking.await.map_err(|error| request.refused(error))
 }
 
+/// All of a call's keys, before its lease has started.
+struct Taken {
+    keeper: Keeper,
+    lease: Lease,
+    has_waited: bool,
+}
+
 pub(super) async fn acquire(request: &Request) -> Result<(Keeper, Lease)> {
     loop {
-        let (keeper, lease) = if request.segments.is_empty() {
+        let Taken { keeper, lease, has_waited } = if request.segments.is_empty() {
             all(request).await?
         } else {
             Box::pin(any(request)).await?
         };
-        let error = match keeper.start(request.wait.deadline()).await {
-            Ok(now) => {
-                let (site, lease_view, waited) =
+        let granted = Instant::now();
+        let error = match timeout_at(request.wait.deadline(), keeper.start()).await {
+            Some(Ok(now)) => {
+                let (site, view, waited) =
                     (request.policy.site, lease.clone(), now - request.began);
-                env::report(move || site.acquired(lease_view.key(), waited));
+                env::report(move || site.acquired(view.key(), waited));
                 return Ok((keeper, lease));
             }
-            Err(error) if error.kind() == ErrorKind::Config => return Err(error),
-            Err(error) => error,
+            Some(Err(error)) if error.kind() == ErrorKind::Config => return Err(error),
+            Some(Err(error)) => LockError::unavailable(format!(
+                "the lease did not last until the call could start: {}",
+                error.cause()
+            )),
+            None if has_waited && granted.elapsed() < granted - request.began => {
+                LockError::delayed(request.began.elapsed())
+            }
+            None => LockError::unavailable("Redis did not answer"),
         };
         if request.wait.is_over() {
-            let cause =
-                format!("the lease did not last until the call could start: {}", error.cause());
-            return Err(LockError::unavailable(cause).for_key(lease.key()));
+            return Err(error.for_key(lease.key()));
         }
         timeout_at(request.wait.deadline(), keeper.release()).await;
     }
 }
 
 /// The keys are sorted, so two callers never wait for each other's.
-async fn all(request: &Request) -> Result<(Keeper, Lease)> {
+async fn all(request: &Request) -> Result<Taken> {
     let keeper = Keeper::new(&request.core.watchdog, request.policy, request.keys.len());
     let (terms, mut token) = (keeper.hold().terms(), request.token());
     let (mut lease, mut delayed_by) = (None, None);
@@ -81,14 +94,16 @@ async fn all(request: &Request) -> Result<(Keeper, Lease)> {
         });
         keeper.add(key.clone(), grant);
     }
-    Ok((keeper, lease.ok_or_else(|| LockError::invalid("the list of keys is empty"))?))
+    let lease = lease.ok_or_else(|| LockError::invalid("the list of keys is empty"))?;
+    Ok(Taken { keeper, lease, has_waited: delayed_by.is_some() })
 }
 
-async fn any(request: &Request) -> Result<(Keeper, Lease)> {
+async fn any(request: &Request) -> Result<Taken> {
     let keeper = Keeper::new(&request.core.watchdog, request.policy, 1);
     let (index, grant) = segments::take_one(request, keeper.hold().terms()).await?;
     let (key, segment) = (request.keys[index].clone(), request.segments.get(index).copied());
     let lease = Lease::new(keeper.hold(), key.clone(), grant.token.text.clone(), segment);
+    let has_waited = grant.has_waited;
     keeper.add(key, grant);
-    Ok((keeper, lease))
+    Ok(Taken { keeper, lease, has_waited })
 }

@@ -125,13 +125,9 @@ impl Hold {
     }
 
     /// Ends the acquisition, with a request only if the options need one.
-    pub(super) async fn start(self: &Arc<Self>, deadline: Option<Instant>) -> Result<Instant> {
+    pub(super) async fn start(self: &Arc<Self>) -> Result<Instant> {
         if let Some(terms) = self.step(|state, _, _| state.complete()) {
-            let extending =
-                Box::pin(timeout_at(deadline, retry::once(|| self.extend(terms, true))));
-            extending
-                .await
-                .unwrap_or_else(|| Err(LockError::unavailable("Redis did not answer")))?;
+            Box::pin(retry::once(|| self.extend(terms, true))).await?;
         }
         self.step_if(Check::Held, |state, _, now| {
             state.start(now);

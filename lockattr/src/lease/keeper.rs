@@ -34,8 +34,8 @@ impl Keeper {
     }
 
     /// Gives the time at which the lease started.
-    pub(crate) fn start(&self, deadline: Option<Instant>) -> impl Future<Output = Result<Instant>> {
-        self.hold.start(deadline)
+    pub(crate) fn start(&self) -> impl Future<Output = Result<Instant>> {
+        self.hold.start()
     }
 
     pub(crate) fn run(&self) {

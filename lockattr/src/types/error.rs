@@ -96,6 +96,11 @@ impl LockError {
         Self::new(ErrorKind::Busy, format!("held by {holder}{}", waited.unwrap_or_default()))
     }
 
+    /// The key came free too late in the `wait` for the requests that had to follow.
+    pub(crate) fn delayed(waited: Duration) -> Self {
+        Self::busy("others for most of the wait", Some(waited))
+    }
+
     pub(crate) fn for_key(mut self, key: &str) -> Self {
         if self.0.key.is_none() {
             Arc::make_mut(&mut self.0).key = Some(key.into());

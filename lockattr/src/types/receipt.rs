@@ -24,6 +24,14 @@ impl Receipt {
         matches!(self.0.load(SeqCst), QUEUED | SENT)
     }
 
+    /// One that may still arrive for as long as either may.
+    pub(crate) fn of_both(a: Option<Self>, b: Option<Self>) -> Option<Self> {
+        match (a, b) {
+            (Some(a), Some(_)) if a.may_still_arrive() => Some(Self::default()),
+            (a, b) => b.or(a),
+        }
+    }
+
     /// False if the request is withdrawn, and must not leave.
     pub(crate) fn depart(&self) -> bool {
         self.0.compare_exchange(QUEUED, SENT, SeqCst, SeqCst).is_ok()

@@ -83,7 +83,7 @@ impl Bidder {
                 self.news.came_too_late(now - sent);
             }
             Ok(Seized::Held(holder)) => {
-                self.remote.heard_back(sent, now);
+                self.remote.heard_back(now - sent);
                 let is_named = holder.is_some();
                 self.news.heard(holder, true);
                 if is_named && self.bid.wait == Wait::Never {
@@ -128,8 +128,13 @@ impl Bidder {
         match outcome {
             Outcome::Granted { token, until, doubt } => {
                 let holding = Holding { key, token: token.clone(), is_alone: false };
-                let claim =
-                    RemoteClaim::new(remote, holding, self.bid.terms.ttl, Some(arrived), doubt);
+                let claim = RemoteClaim::new(
+                    remote,
+                    holding,
+                    self.bid.terms.ttl,
+                    Some(arrived..Instant::now()),
+                    doubt,
+                );
                 Ok(Some(Grant {
                     claim: Box::new(claim),
                     token,
@@ -182,8 +187,7 @@ impl Bidder {
             &bid.delayed_by,
         ) {
             (Some(error), _) => error,
-            (None, Some(key)) => LockError::busy("others for most of the wait", Some(waited))
-                .for_key(self.remote.prefix.short(key)),
+            (None, Some(key)) => LockError::delayed(waited).for_key(self.remote.prefix.short(key)),
             (None, None) => LockError::unavailable(format!(
                 "Redis did not answer for {:.0?}",
                 now - self.arrived

@@ -3,6 +3,7 @@
 //! A release goes out on the caller's own connection where there is a caller to see it through.
 //! Whatever is left unconfirmed becomes a debt of the key's line.
 
+use std::ops::Range;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
@@ -29,8 +30,8 @@ pub(super) struct RemoteClaim {
     remote: Arc<Remote>,
     holding: Holding,
     ttl: Duration,
-    /// When its caller joined the line, if it did.
-    arrived: Option<Instant>,
+    /// Its caller's time in the line, if it had any.
+    waited: Option<Box<Range<Instant>>>,
     /// A request with this token that was never answered.
     doubt: Option<Receipt>,
     is_ended: bool,
@@ -41,10 +42,10 @@ impl RemoteClaim {
         remote: Arc<Remote>,
         holding: Holding,
         ttl: Duration,
-        arrived: Option<Instant>,
+        waited: Option<Range<Instant>>,
         doubt: Option<Receipt>,
     ) -> Self {
-        Self { remote, holding, ttl, arrived, doubt, is_ended: false }
+        Self { remote, holding, ttl, waited: waited.map(Box::new), doubt, is_ended: false }
     }
 
     fn owe(&mut self, keep_until: Option<Instant>, finish: impl FnOnce(Debt) -> Debt) {
@@ -95,10 +96,10 @@ impl Claim for RemoteClaim {
             let reply = release.send();
             return Hasty::watch(release, reply);
         }
-        if let Some(arrived) = self.arrived.filter(|_| reason == Abandoned::CutShort) {
+        if let Some(waited) = self.waited.take().filter(|_| reason == Abandoned::CutShort) {
             self.remote
                 .lines
-                .change(&self.holding.key, |line| line.cut_short(arrived, Instant::now()));
+                .change(&self.holding.key, |line| line.cut_short(*waited, Instant::now()));
         }
         self.leave_to_line(keep_until);
     }

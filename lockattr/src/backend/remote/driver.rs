@@ -15,7 +15,6 @@ use super::store::{Batch, Holding, Report, Sent};
 use crate::env;
 use crate::types::error::{LockError, Result};
 use crate::types::key::Key;
-use crate::types::locked;
 use crate::types::time::{deadline_after, doubled, timeout_at};
 
 /// The least silence after which a request is sent again, on another connection.
@@ -32,9 +31,9 @@ pub(super) async fn drive(remote: Arc<Remote>, key: Key, bell: Arc<Notify>) {
     let mut confirmations = FuturesUnordered::new();
     let mut event = None;
     loop {
+        let mut failed_release = None;
         let turn = |line: &mut Line, lines| {
             let now = Instant::now();
-            let mut failed_release = None;
             match event.take() {
                 Some(Event::Exchanged(Ok(report))) => line.reported(report, lines, now),
                 Some(Event::Exchanged(Err(failure))) => {
@@ -45,12 +44,13 @@ pub(super) async fn drive(remote: Arc<Remote>, key: Key, bell: Arc<Notify>) {
                 }
                 None => {}
             }
-            Some((line.step(now)?, failed_release))
+            line.step(now)
         };
-        let Some((step, failed_release)) = remote.lines.drive(&key, turn) else { return };
+        let step = remote.lines.drive(&key, turn);
         if let Some(error) = failed_release {
             remote.warn_of_release(&key, &error);
         }
+        let Some(step) = step else { return };
         for (token, ttl) in step.confirm {
             let (serial, sent) = (token.serial, Instant::now());
             let holding = Holding { key: key.clone(), token, is_alone: false };
@@ -70,29 +70,27 @@ pub(super) async fn drive(remote: Arc<Remote>, key: Key, bell: Arc<Notify>) {
 }
 
 impl Remote {
-    /// Gives up early on a connection that has gone silent. A server that is only slow, and still
-    /// answers other lines, gets no second copy.
+    /// Gives up early on a connection that has gone silent. A server that is slow for other lines
+    /// too gets no second copy.
     fn exchange(
         &self,
         key: &Key,
         batch: &Batch,
         failures: u32,
     ) -> impl Future<Output = Result<Report, Failure>> + use<'_> {
-        let patience = doubled(PATIENCE.max(self.round_trip() * 4), failures, Duration::MAX);
         let (sent, Sent { mut reply, receipt }) = (Instant::now(), self.store.exchange(key, batch));
+        let patience =
+            move || doubled(PATIENCE.max(self.round_trip() * 4), failures, Duration::MAX);
         async move {
-            let mut quiet_since = sent;
             let error = loop {
-                match timeout_at(deadline_after(quiet_since, patience), &mut reply).await {
+                match timeout_at(deadline_after(sent, patience()), &mut reply).await {
                     Some(Ok(report)) => {
-                        self.heard_back(sent, Instant::now());
+                        self.heard_back(sent.elapsed());
                         return Ok(report);
                     }
                     Some(Err(error)) => break Some(error),
-                    None => match *locked(&self.pulse) {
-                        Some((_, heard)) if heard > quiet_since => quiet_since = heard,
-                        _ => break None,
-                    },
+                    None if sent.elapsed() >= patience() => break None,
+                    None => {}
                 }
             };
             let may_have_run =

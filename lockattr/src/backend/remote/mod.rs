@@ -47,8 +47,8 @@ pub(super) struct Remote {
     mint: Arc<Mint>,
     prefix: Prefix,
     io_timeout: Duration,
-    /// The last round trip, and when it ended.
-    pulse: Mutex<Option<(Duration, Instant)>>,
+    /// The longest of late.
+    round_trip: Mutex<Duration>,
     /// Releases that are on callers' connections.
     releasing: AtomicUsize,
     hasty: claim::Hasty,
@@ -80,7 +80,7 @@ impl Remote {
             mint: mint.clone(),
             prefix: settings.prefix.clone(),
             io_timeout: settings.io_timeout,
-            pulse: Mutex::default(),
+            round_trip: Mutex::default(),
             releasing: AtomicUsize::new(0),
             hasty: claim::Hasty::default(),
             warmed: Once::new(),
@@ -115,12 +115,13 @@ impl Remote {
         result
     }
 
-    fn heard_back(&self, sent: Instant, now: Instant) {
-        *locked(&self.pulse) = Some((now - sent, now));
+    fn heard_back(&self, took: Duration) {
+        let mut round_trip = locked(&self.round_trip);
+        *round_trip = took.max(*round_trip * 3 / 4);
     }
 
     fn round_trip(&self) -> Duration {
-        locked(&self.pulse).map_or(Duration::ZERO, |(round_trip, _)| round_trip)
+        *locked(&self.round_trip)
     }
 
     /// Opens the background thread's connections ahead of need: a password may have changed by the

@@ -5,7 +5,7 @@ local function expire(lock)
     for token, holder in pairs(all_holders(lock)) do
       if holder[EXPIRY] <= now then lock.holders[token] = nil end
     end
-    lock.changed = true
+    lock.changed, lock.swept = true, true
     sum_up(lock)
   end
   if not lock.soonest or lock.soonest > now then return end

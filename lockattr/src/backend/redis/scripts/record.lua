@@ -223,7 +223,7 @@ end
 
 local function summary(lock, positions)
   -- To remove one that has expired costs a pass over all, so those wait for each other a little.
-  local earliest = lock.rewrite and max(lock.earliest, now + 250) or lock.earliest
+  local earliest = lock.swept and max(lock.earliest, now + 250) or lock.earliest
   return padded(positions .. format(
     ' =%d,%d,%d,%d,%d,%d,%d', lock.count, lock.limit, lock.strict, earliest, lock.latest, lock.spread, lock.width
   ), SPREAD_AT)

@@ -4,6 +4,7 @@
 //! its callers now and then. When an offer lapses, all who have not looked since are dropped
 //! together, and start again if they are ever polled.
 
+use std::ops::Range;
 use std::task::{Poll, Waker};
 use std::time::Duration;
 
@@ -72,8 +73,7 @@ impl Line {
             && let Some(place) =
                 self.places.iter_mut().find(|place| place.is_vacant() && place.class == class)
         {
-            (place.owner, place.watchers, caller.is_served) =
-                (Some(ticket), Default::default(), true);
+            (place.owner, place.watchers.errand, caller.is_served) = (Some(ticket), None, true);
         }
         if waits {
             self.pace.add_caller(
@@ -83,6 +83,7 @@ impl Line {
                 now,
             );
             self.callers.insert(ticket, caller);
+            self.overload.arrived();
         } else {
             self.triers.insert(ticket, caller);
         }
@@ -109,7 +110,7 @@ impl Line {
             return Poll::Pending;
         };
         self.callers.remove(&ticket).or_else(|| self.triers.remove(&ticket));
-        self.is_stirred |= !self.has_callers();
+        self.is_stirred |= !self.has_callers() || self.is_barred;
         Poll::Ready(outcome)
     }
 
@@ -152,9 +153,11 @@ impl Line {
         Some(removed)
     }
 
-    /// A call that this line served was dropped in its body.
-    pub(crate) fn cut_short(&mut self, arrived: Instant, now: Instant) {
-        self.overload.gave_up(arrived, now);
+    /// A call was dropped in its body. If most of its time had gone in waiting, the wait is to blame.
+    pub(crate) fn cut_short(&mut self, waited: Range<Instant>, now: Instant) {
+        if now - waited.end < waited.end - waited.start {
+            self.overload.gave_up(waited.start, now);
+        }
     }
 
     pub(super) fn check_on_callers(&mut self, now: Instant) {

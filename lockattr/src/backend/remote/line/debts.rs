@@ -12,6 +12,7 @@ use tokio::time::Instant;
 
 use crate::backend::remote::store::Release;
 use crate::env::Errand;
+use crate::types::error::{ErrorKind, LockError};
 use crate::types::receipt::Receipt;
 use crate::types::token::Token;
 
@@ -127,21 +128,22 @@ impl Debts {
         }
     }
 
-    /// With `is_hopeless`, nobody waits for them any longer. True if one asked for a warning.
-    pub(super) fn failed(&mut self, is_hopeless: bool, warn: bool, now: Instant) -> bool {
-        std::mem::take(&mut self.sent).into_iter().for_each(|debt| self.add(debt));
+    /// Without an error, the request was only given up on. True if a debt asks for a warning.
+    pub(super) fn failed(&mut self, error: Option<&LockError>, now: Instant) -> bool {
+        let may_pass = error.is_none_or(|error| error.kind() == ErrorKind::Unavailable);
         let mut must_warn = false;
-        self.open.retain(|_, debt| {
-            must_warn |= warn && std::mem::take(&mut debt.warns);
-            if is_hopeless {
-                debt.watchers = Watchers::default();
+        for mut debt in std::mem::take(&mut self.sent) {
+            must_warn |= error.is_some() && std::mem::take(&mut debt.warns);
+            if may_pass && now < debt.expiry {
+                // At the back, so that each gets its turn to expire.
+                self.add(Debt { due: now, ..debt });
             }
-            now < debt.expiry
-        });
+        }
         must_warn
     }
 
-    pub(super) fn forgive(&mut self) {
-        self.open.clear();
+    /// The server is out of reach, so nobody is to wait for these.
+    pub(super) fn stop_watching(&mut self) {
+        self.open.values_mut().for_each(|debt| debt.watchers = Watchers::default());
     }
 }

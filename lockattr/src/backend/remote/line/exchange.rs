@@ -280,7 +280,7 @@ impl Line {
                 && matches!(place.stage, Stage::Asking { is_new: true, .. });
             let owner = place.owner;
             place.stage = Stage::Unsure;
-            place.doubt = failure.doubt.clone().or(place.doubt.take());
+            place.doubt = Receipt::of_both(place.doubt.take(), failure.doubt.clone());
             if is_unknown {
                 let place = self.places.remove(at);
                 self.forget(place, now);
@@ -290,12 +290,16 @@ impl Line {
             }
         }
         let is_hopeless = failure.error.is_some() && self.pace.failures() > 1;
-        let must_warn = self.debts.failed(is_hopeless, failure.error.is_some(), now);
-        let error = failure.error?;
-        if error.kind() != ErrorKind::Unavailable {
-            self.refuse_all(now);
-            self.debts.forgive();
+        let is_refusal =
+            failure.error.as_ref().is_some_and(|error| error.kind() != ErrorKind::Unavailable);
+        let must_warn = self.debts.failed(failure.error.as_ref(), now);
+        if is_hopeless {
+            self.debts.stop_watching();
         }
+        if is_refusal {
+            self.refuse_all(now);
+        }
+        let error = failure.error?;
         must_warn.then_some(error)
     }
 

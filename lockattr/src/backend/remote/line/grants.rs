@@ -39,32 +39,30 @@ impl Line {
         let Some(at) = self.position(serial) else { return };
         let place = self.places.remove(at);
         let until = trusted_until(sent, place.class.terms.ttl);
+        let is_refusal = held.as_ref().is_err_and(|error| error.kind() != ErrorKind::Unavailable);
+        let (owner, has_failed) = (place.owner, !matches!(held, Ok(false)));
         match held {
             Ok(true) if is_worth_taking(until, place.class.terms, now) => {
                 self.news.heard(None, false);
                 return self.grant(place, Some(until), now);
             }
             Ok(true) => self.news.came_too_late(now - sent),
-            // The wake-up was stale. The token may be back in the queue, and then keeps its place.
-            Ok(false) if self.abilities.has_queue => {
-                return self.places.push(Place { stage: Stage::Unsure, ..place });
-            }
-            Ok(false) => return self.discard(place, now),
-            Err(error) => {
-                let is_final = error.kind() != ErrorKind::Unavailable;
-                self.news.failed(error);
-                if is_final {
-                    self.refuse_all(now);
-                }
-            }
+            // The wake-up was stale.
+            Ok(false) => {}
+            Err(error) => self.news.failed(error),
         }
-        self.pace.failed(1, now);
-        self.count_failure(place.owner, now);
-        // It keeps the key, and so its turn, for as long as its caller waits.
+        // Asked with again, the token keeps the key or its place, whichever it has.
         if self.abilities.has_queue {
             self.places.push(Place { stage: Stage::Unsure, ..place });
         } else {
             self.discard(place, now);
+        }
+        if has_failed {
+            self.pace.failed(1, now);
+            self.count_failure(owner, now);
+        }
+        if is_refusal {
+            self.refuse_all(now);
         }
     }
 

@@ -10,34 +10,44 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-/// A bad turn adds two and a good one takes one away.
+/// A bad turn adds two and a good one takes one away. Once it is reached, a bad turn gives the top score.
 const THRESHOLD: u8 = 16;
+const TOP: u8 = 64;
 
-/// Overload ends this long after the last caller gave up.
+/// Overload ends this long after the last caller gave up, however few turns there are.
 const CALM: Duration = Duration::from_secs(1);
 
 #[derive(Default)]
 pub(super) struct Overload {
     score: u8,
-    is_bad_turn: bool,
+    /// What has happened since the last turn.
+    has_loss: bool,
+    has_arrival: bool,
     /// When a caller at the front last gave up, and at what age.
     last_loss: Option<(Instant, Duration)>,
 }
 
 impl Overload {
-    pub(super) fn gave_up(&mut self, arrived: Instant, now: Instant) {
-        if self.last_loss.is_some_and(|(at, _)| at + CALM <= now) && self.score >= THRESHOLD {
-            self.score = 0;
-        }
-        (self.is_bad_turn, self.last_loss) = (true, Some((now, now - arrived)));
+    pub(super) fn arrived(&mut self) {
+        self.has_arrival = true;
     }
 
-    /// The key has come to this line.
-    pub(super) fn turn(&mut self, is_wasted: bool) {
-        let is_bad = std::mem::take(&mut self.is_bad_turn) || is_wasted;
-        if self.score < THRESHOLD {
-            self.score = if is_bad { self.score + 2 } else { self.score.saturating_sub(1) };
+    pub(super) fn gave_up(&mut self, arrived: Instant, now: Instant) {
+        if self.score >= THRESHOLD && !self.is_on(now) {
+            self.score = 0;
         }
+        (self.has_loss, self.last_loss) = (true, Some((now, now - arrived)));
+    }
+
+    /// The key has come to this line. A queue that only shrinks is not overloaded, whoever leaves it.
+    pub(super) fn turn(&mut self, is_wasted: bool) {
+        let has_loss = std::mem::take(&mut self.has_loss) || is_wasted;
+        self.score = match (has_loss, std::mem::take(&mut self.has_arrival)) {
+            (false, _) => self.score.saturating_sub(1),
+            (true, false) => self.score,
+            (true, true) if self.score + 2 >= THRESHOLD => TOP,
+            (true, true) => self.score + 2,
+        };
     }
 
     pub(super) fn is_on(&self, now: Instant) -> bool {
