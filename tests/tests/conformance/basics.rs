@@ -8,7 +8,7 @@ use lockattr::{ErrorKind, Lease};
 use lockattr_tests::{Racy, eventually, is_free, kind, ms};
 use tokio::time::{Instant, sleep};
 
-use crate::Pair;
+use crate::{Pair, comes_to_wait, outlast};
 
 pub async fn excludes(Pair { a, b }: Pair) {
     let count = Racy::default();
@@ -37,7 +37,7 @@ pub async fn zero_wait_is_one_attempt(Pair { a, b }: Pair) {
 pub async fn wait_is_not_tied_to_ttl(Pair { a, b }: Pair) {
     let guard = a.lock("k").acquire().await.unwrap();
     let waiter = b.lock("k").ttl(ms(600)).wait(ms(15_000)).run(async { 7 });
-    let (held, waited) = tokio::join!(guard.run(sleep(ms(2000))), waiter);
+    let (held, waited) = tokio::join!(guard.run(outlast(&a, ms(2000))), waiter);
     assert_eq!((held.unwrap(), waited.unwrap()), ((), 7));
 }
 
@@ -70,7 +70,7 @@ pub async fn late_release_harms_nobody(Pair { a, b }: Pair) {
 pub async fn long_wait_for_a_short_lease(Pair { a, b }: Pair) {
     let guard = a.lock("k").acquire().await.unwrap();
     let waiter = b.lock("k").ttl(ms(800)).renew(false).wait_forever().run(sleep(ms(100)));
-    let (held, waited) = tokio::join!(guard.run(sleep(ms(2000))), waiter);
+    let (held, waited) = tokio::join!(guard.run(outlast(&a, ms(2000))), waiter);
     held.and(waited).unwrap();
 }
 
@@ -91,7 +91,7 @@ pub async fn loss_lets_a_body_finish(Pair { a, b }: Pair) {
     let body = async {
         b.force_release("k").await.unwrap();
         lease.lost().await;
-        sleep(ms(20)).await;
+        tokio::task::yield_now().await;
         finished = true;
     };
     assert_eq!(kind(guard.run(body).await), ErrorKind::Lost);
@@ -173,7 +173,8 @@ pub async fn keys_are_only_text(Pair { a, b }: Pair) {
         let guard = a.lock(key).acquire().await.unwrap();
         assert_eq!(guard.key(), key);
         assert!(!is_free(&b, key).await);
-        let (held, waited) = tokio::join!(guard.run(sleep(ms(20))), b.lock(key).run(async {}));
+        let (held, waited) =
+            tokio::join!(guard.run(comes_to_wait(&b, key)), b.lock(key).run(async {}));
         held.and(waited).unwrap();
     }
 }

@@ -7,7 +7,7 @@ use lockattr::{Client, ErrorKind};
 use lockattr_tests::{Racy, eventually, is_free, kind, ms};
 use tokio::time::{Instant, sleep};
 
-use crate::Pair;
+use crate::{Pair, comes_to_wait, outlast};
 
 pub async fn opposite_orders(Pair { a, b }: Pair) {
     let count = Racy::default();
@@ -45,7 +45,7 @@ pub async fn losing_one_key_loses_all(Pair { a, b }: Pair) {
 pub async fn first_key_outlasts_the_wait(Pair { a, b }: Pair) {
     let held = b.lock("y").acquire().await.unwrap();
     let both = a.lock_all(["x", "y"]).ttl(ms(900)).renew(false).wait_forever().acquire();
-    let (_, guard) = tokio::join!(held.run(sleep(ms(1500))), both);
+    let (_, guard) = tokio::join!(held.run(outlast(&b, ms(1500))), both);
     assert!(!is_free(&b, "x").await);
     assert_eq!(kind(guard.unwrap().run(pending::<()>()).await), ErrorKind::Lost);
 }
@@ -76,8 +76,9 @@ pub async fn first_free_segment(Pair { a, b }: Pair) {
     assert_eq!(kind(b.lock("k").segments(0..3).wait(ms(400)).acquire().await), ErrorKind::Busy);
     let freed = guards.swap_remove(1);
     let segment = freed.segment();
+    let key = freed.key().to_owned();
     let (_, taken) = tokio::join!(
-        freed.run(sleep(ms(100))),
+        freed.run(comes_to_wait(&b, &key)),
         b.lock("k").segments(0..3).wait_forever().acquire()
     );
     assert_eq!(taken.unwrap().segment(), segment);
@@ -133,7 +134,7 @@ pub async fn permits_bound_holders(Pair { a, b }: Pair) {
     let body = async || {
         most.fetch_max(inside.fetch_add(1, SeqCst) + 1, SeqCst);
         eventually!("three are inside together", most.load(SeqCst) >= 3);
-        sleep(ms(5)).await;
+        tokio::task::yield_now().await;
         inside.fetch_sub(1, SeqCst);
     };
     try_join_all(
@@ -186,9 +187,10 @@ pub async fn no_fence_after_a_loss(Pair { a, b }: Pair) {
     assert!(!guard.is_held());
     // Asking for a fence does not renew a lease that is not to be renewed.
     let fixed = a.lock("k").ttl(ms(1500)).renew(false).acquire().await.unwrap();
-    sleep(ms(300)).await;
+    let has_aged = async || b.inspect("k").await.unwrap().unwrap().time_left().unwrap() < ms(1300);
+    eventually!("it has aged", has_aged().await);
     fixed.fence().await.unwrap();
-    assert!(b.inspect("k").await.unwrap().unwrap().time_left().unwrap() < ms(1400));
+    assert!(has_aged().await);
 }
 
 pub async fn nested_fence_covers_inherited_keys(Pair { a, b }: Pair) {
@@ -208,13 +210,8 @@ pub async fn nested_fence_covers_inherited_keys(Pair { a, b }: Pair) {
 pub async fn no_waiter_stays_behind_a_stuck_segment(Pair { a, b }: Pair) {
     let _stuck = a.lock_all(["k:0", "k:2"]).acquire().await.unwrap();
     let (freed, count) = (a.lock("k:1").acquire().await.unwrap(), Racy::default());
-    let waiter = |number| {
-        let (lock, count) = (b.lock("k").segments(0..3).wait_forever(), &count);
-        async move {
-            sleep(ms(10) * number).await;
-            lock.run(count.increment()).await
-        }
-    };
-    tokio::try_join!(try_join_all((0..9).map(waiter)), freed.run(sleep(ms(100)))).unwrap();
+    let waiter = |_| b.lock("k").segments(0..3).wait_forever().run(count.increment());
+    tokio::try_join!(try_join_all((0..9).map(waiter)), freed.run(comes_to_wait(&b, "k:1")))
+        .unwrap();
     assert_eq!(count.get(), 9);
 }

@@ -9,13 +9,44 @@ mod reentry;
 use std::sync::Arc;
 
 use futures_util::{StreamExt, stream};
-use lockattr::Client;
-use lockattr_tests::{Deployment, Topology, eventually, soon};
+use lockattr::{Client, Guard};
+use lockattr_tests::{Deployment, Topology, eventually, ms, soon};
 
 /// Two clients that are rivals, as two processes would be.
 pub struct Pair {
     a: Client,
     b: Client,
+}
+
+/// Until `key` has a waiter. Where no queue shows one, until more round trips have passed than a
+/// call needs to start waiting.
+async fn comes_to_wait(client: &Client, key: &str) {
+    for _ in 0..12 {
+        if client.inspect(key).await.unwrap().is_some_and(|info| info.waiters() > 0) {
+            return;
+        }
+        tokio::task::yield_now().await;
+    }
+}
+
+/// Until a lease of this length has expired, on the backend's own clock.
+async fn outlast(client: &Client, span: std::time::Duration) {
+    let timer = client.lock("timer").ttl(span).renew(false).acquire().await.unwrap();
+    eventually!("the timer has expired", client.inspect(timer.key()).await.unwrap().is_none());
+}
+
+/// Hangs unless `free` wakes the waiter. Its polls are an hour apart, or where it has a place to
+/// keep, about half a second: too long for this many rounds.
+async fn hand_over_often<F: Future>(a: &Client, b: &Client, free: impl Fn(Guard) -> F) {
+    for _ in 0..80 {
+        let guard = a.lock("k").acquire().await.unwrap();
+        let waiter = b.lock("k").retry(ms(3_600_000)).wait_forever().run(async {});
+        let freeing = async {
+            comes_to_wait(b, "k").await;
+            free(guard).await;
+        };
+        tokio::join!(biased; waiter, freeing).0.unwrap();
+    }
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -59,12 +90,13 @@ const CASES: &[Case] = cases! {
         kinds::first_key_outlasts_the_wait, kinds::segments_spread, kinds::first_free_segment,
         kinds::no_waiter_stays_behind_a_stuck_segment,
         kinds::min_hold_keeps_others_out, kinds::max_hold_stops_a_body, kinds::max_hold_releases_a_guard,
-        operating::busy_names_the_holder, operating::force_release_wakes, operating::lists_locks,
+        operating::busy_names_the_holder, operating::busy_names_the_holder_of_the_key_that_it_names,
+        operating::force_release_wakes, operating::lists_locks,
         operating::background_release, order::release_wakes_the_waiter;
     Order:
         order::arrival_order, order::releaser_does_not_barge, order::leavers_leave_the_queue,
         order::grant_crosses_departure, order::writer_is_not_passed, order::readers_enter_together,
-        order::nested_read_passes_a_writer;
+        order::nested_read_passes_a_writer, order::cancelled_bodies_leave_the_order_alone;
     Read: kinds::readers_share, kinds::each_reader_has_a_lease, reentry::upgrade_is_deadlock, reentry::reads_inside_a_writer;
     Permits: kinds::permits_bound_holders, kinds::smallest_limit_holds, reentry::reuses_a_permit;
     Fence: kinds::fences_rise, kinds::no_fence_after_a_loss, kinds::nested_fence_covers_inherited_keys;

@@ -1,8 +1,7 @@
 use lockattr::{Client, ErrorKind, LockError, distributed_lock};
 use lockattr_tests::{Racy, kind, ms};
-use tokio::time::sleep;
 
-use crate::Pair;
+use crate::{Pair, comes_to_wait, hand_over_often};
 
 #[distributed_lock(key = "k", client = client)]
 async fn annotated<T>(client: &Client, body: impl Future<Output = T>) -> Result<T, LockError> {
@@ -22,19 +21,22 @@ pub async fn busy_names_the_holder(Pair { a, b }: Pair) {
     assert!(message.contains(&who) && message.contains("\"k\""), "{message}");
 }
 
+pub async fn busy_names_the_holder_of_the_key_that_it_names(Pair { a, b }: Pair) {
+    let first = a.lock("j").acquire().await.unwrap();
+    let call =
+        async { tokio::spawn(b.lock_all(["j", "k"]).wait(ms(2000)).acquire()).await.unwrap() };
+    let (busy, _) = tokio::join!(annotated(&a, call), first.run(comes_to_wait(&b, "j")));
+    let error = busy.unwrap().unwrap_err();
+    assert!(error.key() == Some("k") && error.to_string().contains("annotated"), "{error}");
+}
+
 pub async fn force_release_wakes(Pair { a, b }: Pair) {
     assert!(!b.force_release("k").await.unwrap());
-    let old = a.lock("k").acquire().await.unwrap();
-    let forcing = async {
-        sleep(ms(1000)).await;
-        b.force_release("k").await
-    };
-    let (next, forced) =
-        tokio::try_join!(b.lock("k").retry(ms(3_600_000)).wait(ms(10_000)).acquire(), forcing)
-            .unwrap();
-    assert!(forced);
-    assert_eq!(kind(old.release().await), ErrorKind::Lost);
-    next.release().await.unwrap();
+    hand_over_often(&a, &b, |old| async {
+        assert!(b.force_release("k").await.unwrap());
+        assert_eq!(kind(old.release().await), ErrorKind::Lost);
+    })
+    .await;
 }
 
 pub async fn lists_locks(Pair { a, b }: Pair) {

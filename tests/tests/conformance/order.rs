@@ -4,11 +4,10 @@ use std::time::Duration;
 use futures_util::future::try_join_all;
 use lockattr::{ErrorKind, Lock};
 use lockattr_tests::{has_waiters, kind, ms};
-use tokio::sync::Barrier;
+use tokio::sync::{Barrier, Notify};
 use tokio::task::JoinHandle;
-use tokio::time::sleep;
 
-use crate::Pair;
+use crate::{Pair, hand_over_often};
 
 #[derive(Clone, Default)]
 struct Log(Arc<Mutex<Vec<usize>>>);
@@ -26,12 +25,8 @@ impl Log {
     }
 }
 
-/// Polling alone would take an hour, on the backends that do not check in.
 pub async fn release_wakes_the_waiter(Pair { a, b }: Pair) {
-    let guard = a.lock("k").acquire().await.unwrap();
-    let waiter = b.lock("k").retry(ms(3_600_000)).wait(ms(10_000)).run(async {});
-    let (held, waited) = tokio::join!(guard.run(sleep(ms(1000))), waiter);
-    held.and(waited).unwrap();
+    hand_over_often(&a, &b, |guard| async { guard.release().await.unwrap() }).await;
 }
 
 pub async fn arrival_order(Pair { a, b }: Pair) {
@@ -69,6 +64,29 @@ pub async fn leavers_leave_the_queue(Pair { a, b }: Pair) {
     guard.release().await.unwrap();
     try_join_all(tasks).await.unwrap();
     assert_eq!(log.entries(), [1, 3]);
+}
+
+pub async fn cancelled_bodies_leave_the_order_alone(Pair { a, b }: Pair) {
+    let (log, guard) = (Log::default(), a.lock("k").acquire().await.unwrap());
+    let mut tasks = Vec::new();
+    for number in 0..30 {
+        let (lock, log, entered) = (b.lock("k").wait_forever(), log.clone(), Notify::new());
+        tasks.push(tokio::spawn(async move {
+            let body = async {
+                log.0.lock().unwrap().push(number);
+                entered.notify_one();
+                std::future::pending::<()>().await;
+            };
+            tokio::select! {
+                outcome = lock.run(body) => panic!("{outcome:?}"),
+                () = entered.notified() => {}
+            }
+        }));
+        has_waiters(&a, "k", number + 1).await;
+    }
+    guard.release().await.unwrap();
+    try_join_all(tasks).await.unwrap();
+    assert_eq!(log.entries(), Vec::from_iter(0..30));
 }
 
 pub async fn grant_crosses_departure(Pair { a, b }: Pair) {

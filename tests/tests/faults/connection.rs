@@ -1,9 +1,8 @@
 use std::future::pending;
 use std::time::{Duration, Instant};
 
-use lockattr::{Client, ErrorKind};
+use lockattr::{Client, ErrorKind, Protocol};
 use lockattr_tests::{Proxy, Server, Trap, eventually, has_waiters, kind, ms, soon};
-use tokio::time::sleep;
 
 use crate::proxied;
 
@@ -128,9 +127,9 @@ async fn a_short_outage_across_a_renewal_is_no_loss() {
         for outage in [Proxy::set_refusing, Proxy::set_silent] {
             let renewals = server.calls("pexpire");
             eventually!("it is renewed", server.calls("pexpire") > renewals);
-            sleep(ms(700)).await;
             outage(&proxy, true);
-            sleep(ms(500)).await;
+            // The renewal is due with 2 s left.
+            eventually!("it is overdue", server.query::<i64>(&["PTTL", "k"]) < 1800);
             outage(&proxy, false);
         }
         server.client().lock("k").wait(ms(3500)).acquire().await
@@ -191,7 +190,10 @@ async fn roles_swap_under_a_holder_with_sockets_open() {
     proxy.set_target(new.port);
     old.run(&["REPLICAOF", "127.0.0.1", &new.port.to_string()]);
     new.run(&["SCRIPT", "FLUSH"]);
-    guard.run(sleep(ms(4000))).await.unwrap();
+    let renewals = new.calls("mget");
+    let body =
+        async { eventually!("it has outlived its ttl there", new.calls("mget") > renewals + 3) };
+    guard.run(body).await.unwrap();
     assert_eq!(new.keys(), [""; 0]);
 }
 
@@ -271,4 +273,47 @@ async fn segments_report_silence_as_unavailable_within_one_timeout() {
         kind(soon(client.lock("k").segments(0..99).wait(Duration::ZERO).acquire()).await),
         ErrorKind::Unavailable
     );
+}
+
+#[tokio::test]
+async fn a_late_renewal_does_not_stretch_min_hold() {
+    for protocol in [Protocol::Native, Protocol::Redisson] {
+        let (server, proxy) = proxied();
+        let client =
+            Client::builder(proxy.url()).protocol(protocol).io_timeout(ms(10_000)).build().unwrap();
+        let guard = client.lock("k").ttl(ms(6000)).min_hold(ms(4000)).acquire().await.unwrap();
+        proxy.set_trap("6000\r", Trap::DelayRequest(ms(300)));
+        eventually!("a renewal is held up", proxy.is_trap_sprung());
+        guard.release().await.unwrap();
+        let time_left = || server.query::<i64>(&["PTTL", "k"]);
+        eventually!("the key goes", {
+            assert!(time_left() <= 4000);
+            time_left() < 0
+        });
+    }
+}
+
+#[tokio::test]
+async fn a_release_of_several_keys_keeps_a_loss_beside_a_failure() {
+    let server = Server::with("user locks on nopass ~* +@all");
+    let client = Client::builder(server.url()).credentials("locks", "any").build().unwrap();
+    let body = async {
+        server.run(&["DEL", "gone"]);
+        server.run(&["ACL", "SETUSER", "locks", "resetkeys", "~gone"]);
+    };
+    let error = client.lock_all(["barred", "gone"]).read().run(body).await.unwrap_err();
+    assert_eq!((error.kind(), error.key()), (ErrorKind::Lost, Some("gone")));
+}
+
+#[tokio::test]
+async fn shutdown_waits_for_the_release_that_follows_a_late_request() {
+    let (server, proxy) = proxied();
+    let client = proxy.client();
+    proxy.set_trap("NX", Trap::DelayRequest(ms(500)));
+    tokio::select! {
+        _ = client.lock("k").acquire() => panic!("the trap did not hold it up"),
+        () = async { eventually!("the request is on its way", proxy.is_trap_sprung()) } => {}
+    }
+    client.shutdown().await;
+    assert_eq!((server.calls("set"), server.keys().len()), (1, 0));
 }

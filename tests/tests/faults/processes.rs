@@ -113,3 +113,22 @@ async fn a_frozen_waiter_is_passed_and_then_queues_again() {
     guard.release().await.unwrap();
     assert_eq!(frozen.line(), "held");
 }
+
+#[tokio::test]
+async fn many_dead_holders_expire_while_waiters_come_and_go() {
+    let server = Server::start();
+    let client = server.client();
+    let mut process = holder(&server, "1000 --permits 40 --tasks 40");
+    (1..40).for_each(|_| assert_eq!(process.line(), "held"));
+    process.kill();
+    let come_and_go = async {
+        has_waiters(&client, "job", 1).await;
+        loop {
+            drop(client.lock("job").wait(ms(30)).acquire().await);
+        }
+    };
+    tokio::select! {
+        entered = soon(client.lock("job").wait_forever().run(async {})) => entered.unwrap(),
+        never = come_and_go => never,
+    }
+}

@@ -105,3 +105,22 @@ async fn a_release_that_overtakes_its_attempt_leaves_nothing() {
     eventually!("the slow server has granted it", servers[2].calls("set") > 0);
     eventually!("nothing is left", servers.iter().all(|server| server.keys().is_empty()));
 }
+
+#[tokio::test]
+async fn a_lease_won_on_a_bare_majority_comes_to_survive_one_of_them() {
+    let mut servers = [(); 3].map(|()| Server::start());
+    let client = Client::quorum(servers.iter().map(Server::url)).unwrap();
+    servers[2].run(&["SET", "k", "a rival that lost"]);
+    let guard = client.lock("k").ttl(ms(1500)).acquire().await.unwrap();
+    eventually!("it is renewed", servers[0].calls("pexpire") > 0);
+    assert_eq!(servers[2].get("k").unwrap(), "a rival that lost");
+    servers[2].run(&["DEL", "k"]);
+    eventually!("it has spread", servers[2].get("k").as_deref() == Some(guard.token()));
+    servers[0].kill();
+    let renewals = servers[1].calls("pexpire");
+    let body = async {
+        eventually!("it has outlived its ttl", servers[1].calls("pexpire") > renewals + 4)
+    };
+    guard.run(body).await.unwrap();
+    assert!(servers[1..].iter().all(|server| server.keys().is_empty()));
+}

@@ -70,3 +70,28 @@ async fn sentinels_have_their_own_credentials() {
         .unwrap();
     assert!(set.servers[0].info::<String>("db4").is_some());
 }
+
+/// From inside the minority, a partition looks as if the other side had frozen.
+#[tokio::test(flavor = "multi_thread")]
+async fn a_minority_of_sentinels_cannot_excuse_a_replica() {
+    let set = Sentinels::start(1);
+    let only_the_first = format!("redis+sentinel://127.0.0.1:{}/main", set.sentinels[0].port);
+    let early = Client::open(&only_the_first).unwrap();
+    early.lock("k").run(async {}).await.unwrap();
+    let other_side = [&set.servers[1], &set.sentinels[1], &set.sentinels[2]];
+    other_side.iter().for_each(|server| server.freeze());
+    let sees = |words: &[&str]| format!("{:?}", set.sentinels[0].query::<redis::Value>(words));
+    eventually!(
+        "it has lost the replica",
+        sees(&["SENTINEL", "REPLICAS", "main"]).contains("s_down")
+    );
+    let call = async |client: &Client, key| kind(client.lock(key).wait(ms(5000)).acquire().await);
+    let late = Client::open(&set.url()).unwrap();
+    assert_eq!(
+        <[_; 2]>::from(tokio::join!(call(&early, "k"), call(&late, "l"))),
+        [ErrorKind::Unavailable; 2]
+    );
+    // The majority is back, and agrees. The first client has to know of sentinels that it was not given.
+    other_side[1..].iter().for_each(|server| server.thaw());
+    soon(early.lock("k").wait_forever().run(async {})).await.unwrap();
+}
