@@ -1,0 +1,169 @@
+//! Old and new processes share every kind of lock, one queue and rising fences.
+
+use std::sync::atomic::{AtomicU32, Ordering::SeqCst};
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use futures_util::future::{BoxFuture, join_all};
+use lockattr_tests::{Deployment, Racy, Topology, eventually, has_waiters, ms, soon};
+
+#[derive(Clone, Copy, Debug)]
+enum Kind {
+    Write,
+    Read,
+    Permits(u32),
+    /// The key `k:0`, as the only segment of `k`.
+    Segment,
+    /// `k:0` and another key.
+    Several,
+    MinHold,
+}
+
+/// A guard of either release.
+struct Held {
+    fence: Box<dyn Fn() -> BoxFuture<'static, i64> + Send + Sync>,
+    release: BoxFuture<'static, ()>,
+}
+
+/// Takes `k:0`. `None` if it is busy.
+type Side = Box<dyn Fn(Kind, Duration) -> BoxFuture<'static, Option<Held>> + Send + Sync>;
+
+macro_rules! side {
+    ($library:ident, $deployment:expr) => {{
+        let urls = $deployment.urls();
+        let builder = match $deployment.topology() {
+            Topology::Quorum => $library::Client::quorum_builder(&urls),
+            Topology::Redisson => {
+                $library::Client::builder(&urls[0]).protocol($library::Protocol::Redisson)
+            }
+            _ => $library::Client::builder(&urls[0]),
+        };
+        let client = builder.build().unwrap();
+        Box::new(move |kind, wait| {
+            let lock = match kind {
+                Kind::Write => client.lock("k:0"),
+                Kind::Read => client.lock("k:0").read(),
+                Kind::Permits(permits) => client.lock("k:0").permits(permits),
+                Kind::Segment => client.lock("k").segments([0]),
+                Kind::Several => client.lock_all(["j", "k:0"]),
+                Kind::MinHold => client.lock("k:0").min_hold(ms(1500)),
+            };
+            Box::pin(async move {
+                let guard = match lock.wait(wait).retry(ms(20)).acquire().await {
+                    Err(error) if error.kind() == $library::ErrorKind::Busy => return None,
+                    guard => guard.unwrap(),
+                };
+                let lease = guard.clone();
+                let fence = Box::new(move || {
+                    let lease = lease.clone();
+                    Box::pin(async move { lease.fence().await.unwrap() }) as BoxFuture<_>
+                });
+                Some(Held { fence, release: Box::pin(async { guard.release().await.unwrap() }) })
+            }) as BoxFuture<_>
+        }) as Side
+    }};
+}
+
+/// The released side, and today's.
+fn deploy(topology: Topology) -> (Deployment, [Side; 2]) {
+    let deployment = Deployment::start(topology);
+    let sides = [side!(released, deployment), side!(lockattr, deployment)];
+    (deployment, sides)
+}
+
+async fn take(side: &Side, kind: Kind) -> Held {
+    soon(side(kind, Duration::MAX)).await.unwrap()
+}
+
+async fn leaves_nothing(deployment: &Deployment) {
+    let is_clean =
+        || deployment.servers().iter().all(|server| !server.keys().contains(&"k:0".into()));
+    eventually!("the key is gone", is_clean());
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn writers_exclude_each_other_and_fences_rise() {
+    for topology in [
+        Topology::Single,
+        Topology::Redisson,
+        Topology::Quorum,
+        Topology::Sentinel,
+        Topology::Cluster,
+    ] {
+        let ((deployment, sides), count, last) = (deploy(topology), Racy::default(), Mutex::new(0));
+        let work = async |number: usize| {
+            for _ in 0..15 {
+                let held = take(
+                    &sides[number % 2],
+                    [Kind::Write, Kind::Segment, Kind::Several][number / 2],
+                )
+                .await;
+                count.increment().await;
+                if topology != Topology::Quorum {
+                    let fence = (held.fence)().await;
+                    assert!(std::mem::replace(&mut *last.lock().unwrap(), fence) < fence);
+                }
+                held.release.await;
+            }
+        };
+        join_all((0..6).map(work)).await;
+        assert_eq!(count.get(), 90, "{topology:?}");
+        for (holder, rival) in [(0, 1), (1, 0)] {
+            take(&sides[holder], Kind::MinHold).await.release.await;
+            assert!(sides[rival](Kind::Write, Duration::ZERO).await.is_none());
+        }
+        leaves_nothing(&deployment).await;
+    }
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn there_is_one_queue_whoever_leaves_it() {
+    let (deployment, sides) = deploy(Topology::Single);
+    let (client, order) = (deployment.client(""), Arc::new(Mutex::new(Vec::new())));
+    let (first, mut tasks) = (take(&sides[0], Kind::Write).await, Vec::new());
+    for number in 0..40 {
+        let (taking, order) = (sides[number / 2 % 2](Kind::Write, Duration::MAX), order.clone());
+        tasks.push(tokio::spawn(async move {
+            let held = taking.await.unwrap();
+            order.lock().unwrap().push(number);
+            held.release.await;
+        }));
+        has_waiters(&client, "k:0", number + 1).await;
+    }
+    tasks.iter().step_by(5).for_each(|task| task.abort());
+    has_waiters(&client, "k:0", 32).await;
+    first.release.await;
+    soon(join_all(tasks)).await;
+    assert_eq!(*order.lock().unwrap(), Vec::from_iter((0..40).filter(|number| number % 5 > 0)));
+    leaves_nothing(&deployment).await;
+}
+
+/// With enough of them for today's script to spread the holders out, and the released one to gather them.
+#[tokio::test(flavor = "multi_thread")]
+async fn readers_and_permits_are_counted_together() {
+    let (deployment, sides) = deploy(Topology::Single);
+    for (kind, next) in [(Kind::Read, Kind::Write), (Kind::Permits(100), Kind::Permits(100))] {
+        let mut holders = Vec::new();
+        for number in 0..100 {
+            holders.push(take(&sides[usize::from(number % 7 > 0)], kind).await);
+        }
+        for side in &sides {
+            assert!(side(next, Duration::ZERO).await.is_none());
+        }
+        let (client, left) = (deployment.client(""), AtomicU32::new(100));
+        let waiter = async |side| {
+            let held = take(side, next).await;
+            assert!(left.load(SeqCst) < if let Kind::Read = kind { 1 } else { 100 });
+            held.release.await;
+        };
+        let releasing = async {
+            has_waiters(&client, "k:0", 2).await;
+            for held in holders {
+                left.fetch_sub(1, SeqCst);
+                held.release.await;
+            }
+        };
+        tokio::join!(waiter(&sides[0]), waiter(&sides[1]), releasing);
+        leaves_nothing(&deployment).await;
+    }
+}
