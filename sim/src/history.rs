@@ -18,6 +18,8 @@ pub struct History {
     pub calls: u64,
     pub acquisitions: u64,
     pub losses: u64,
+    /// The rush's calls that ran to their end, in the second half of the storm.
+    pub sales: u32,
     crashes: BTreeMap<usize, Duration>,
     pub has_failed_over: bool,
     /// Keys that an operator removed, and when.

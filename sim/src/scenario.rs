@@ -40,6 +40,17 @@ pub enum Fault {
     Force,
 }
 
+/// Calls on one key that arrive all through the storm, whether or not the earlier ones have ended.
+#[derive(Clone, Copy, Debug)]
+pub struct Rush {
+    /// The time between two of a client's calls.
+    pub gap: Duration,
+    /// After this long a call gives up.
+    pub patience: Duration,
+    /// It does so by being dropped, in its body too, and not by its `wait`.
+    pub is_dropped: bool,
+}
+
 #[derive(Debug)]
 pub struct Scenario {
     pub seed: u64,
@@ -60,6 +71,7 @@ pub struct Scenario {
     pub fault_gap: Duration,
     /// Faults start until then.
     pub storm: Duration,
+    pub rush: Option<Rush>,
 }
 
 impl Scenario {
@@ -86,9 +98,15 @@ impl Scenario {
             Failover,
             Force,
         ];
-        let share = random.f64();
+        let rush = (seed % 7 == 6).then(|| Rush {
+            gap: Duration::from_micros(*random.choice(&[500, 2000]).unwrap()),
+            patience: ms(*random.choice(&[150, 1000]).unwrap()),
+            is_dropped: random.bool(),
+        });
+        // Without faults, a rush is also held to what it serves.
+        let share = if rush.is_some() && random.bool() { 0.0 } else { random.f64() };
         let is_on = |fault: &Fault| match fault {
-            Failover => topology == Topology::Sentinel && random.f64() < 0.7,
+            Failover => topology == Topology::Sentinel && share > 0.0 && random.f64() < 0.7,
             CrashServer if topology == Topology::Sentinel => false,
             _ => random.f64() < share,
         };
@@ -97,13 +115,14 @@ impl Scenario {
             seed,
             topology,
             clients: random.usize(2..=4),
-            workers: *random.choice(&[1, 3, 8, 24, 48]).unwrap(),
+            workers: if rush.is_some() { 3 } else { *random.choice(&[1, 3, 8, 24, 48]).unwrap() },
             keys: *random.choice(&[1, 3, 12, 200, 2000]).unwrap(),
             is_read_mostly: random.u8(..8) == 0,
             latency: ms(*random.choice(&[0, 1, 1, 2, 5]).unwrap()),
             drift: *random.choice(&[0.0, 0.009]).unwrap(),
             cancellations: *random.choice(&[0.0, 0.05, 0.3]).unwrap(),
             faults,
+            rush,
             fault_gap: ms(random.u64(100..1200)),
             storm: ms(random.u64(3000..7000)),
         }

@@ -9,7 +9,7 @@ use std::time::Duration;
 use lockattr::{ErrorKind, Lease, LockError};
 
 use crate::scenario::{LONGEST_TTL, ms};
-use crate::workload::{Body, Call, Failure, Kind};
+use crate::workload::{Body, Call, Failure, Kind, SALE};
 use crate::world::{Phase, World};
 
 pub struct Witness {
@@ -34,7 +34,11 @@ impl Witness {
     pub fn begin(world: &Rc<World>, process: usize, call: &Call) -> Self {
         let mut history = world.history.borrow_mut();
         history.calls += 1;
-        let (id, began, is_calm) = (history.calls, world.now(), world.phase() >= Phase::Calm);
+        let (id, began, is_calm) = (
+            history.calls,
+            world.now(),
+            world.phase() >= Phase::Calm || world.scenario.faults.is_empty(),
+        );
         history.open.insert(id);
         let Call { keys, kind, ttl, wait, .. } = call;
         let wait = (*wait < Duration::MAX).then_some(wait);
@@ -67,7 +71,10 @@ impl Witness {
     /// Whether guarantee 7 gives it a turn among the calls on its key.
     fn is_in_order(&self) -> bool {
         let Call { keys, kind, inside, wait, .. } = &self.call;
-        let is_plain = keys.len() == 1 && inside.is_none() && !matches!(kind, Kind::Segments(_));
+        let is_plain = keys.len() == 1
+            && keys[0] != SALE
+            && inside.is_none()
+            && !matches!(kind, Kind::Segments(_));
         is_plain && self.is_calm && !wait.is_zero() && self.world.scenario.has_queue()
     }
 
@@ -104,6 +111,9 @@ impl Witness {
         })
         .await;
         self.has_finished.set(true);
+        let storm = self.world.scenario.storm;
+        self.world.history.borrow_mut().sales +=
+            u32::from(lease.key() == SALE && (storm / 2..storm).contains(&self.world.now()));
     }
 
     fn enter(&self, lease: &Lease) {
@@ -215,6 +225,11 @@ impl Witness {
         let Err(Failure::Lock(error)) = outcome else { return };
         let held_for = self.entered.get().map_or(Duration::ZERO, |(at, _)| now - at);
         let is_right = match error.kind() {
+            ErrorKind::Busy
+                if self.call.keys[0] == SALE && self.began > self.world.calm_since() =>
+            {
+                false
+            }
             ErrorKind::Busy => !has_entered && now + ms(1) >= self.began + self.call.wait,
             ErrorKind::Unavailable => !has_entered && !self.is_calm,
             ErrorKind::HeldTooLong => {

@@ -9,12 +9,16 @@ use std::time::Duration;
 use fastrand::Rng;
 use futures_util::future::{LocalBoxFuture, join};
 use lockattr::{Client, Lease, LockError, Protocol, distributed_lock};
-use tokio::time::sleep;
+use tokio::time::{Instant, sleep, sleep_until, timeout};
 
-use crate::scenario::{LONGEST_TTL, Scenario, Topology, ms};
+use crate::scenario::{LONGEST_TTL, Rush, Scenario, Topology, ms};
 use crate::server::PORT;
 use crate::witness::Witness;
 use crate::world::{Phase, World, sentinel_host, server_host};
+
+/// The key of a rush, and how long its body takes.
+pub const SALE: &str = "sale";
+pub const SALE_WORK: Duration = ms(4);
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Kind {
@@ -258,6 +262,39 @@ impl Worker {
         if call.body == Body::Fail { Err(Failure::Own) } else { Ok(()) }
     }
 
+    /// Once the storm is over, it goes on at a rate that the key can serve.
+    async fn rush(self, host: usize, rush: Rush) {
+        let any = Call::random(&self.world.scenario, &mut Rng::with_seed(0));
+        let wait = if rush.is_dropped { Duration::MAX } else { rush.patience };
+        let call = Call {
+            ttl: LONGEST_TTL,
+            retry: ms(100),
+            renew: true,
+            work: SALE_WORK,
+            ..any.on(SALE, Kind::Write, wait, None)
+        };
+        let mut next = Instant::now();
+        while self.world.phase() < Phase::Draining {
+            let (worker, call) = (self.clone(), call.clone());
+            self.world.state.borrow_mut().processes[host].1 += 1;
+            self.spawn(async move {
+                let is_calm = worker.world.phase() >= Phase::Calm;
+                let limit = if rush.is_dropped { rush.patience } else { ms(60_000) };
+                let has_ended = timeout(limit, worker.make(call)).await.is_ok();
+                worker
+                    .world
+                    .check(has_ended || !is_calm, || "a sale timed out after the rush".into());
+                worker.world.state.borrow_mut().processes[host].1 -= 1;
+            });
+            next = if self.world.phase() == Phase::Storm {
+                next + rush.gap
+            } else {
+                Instant::now() + ms(300)
+            };
+            sleep_until(next).await;
+        }
+    }
+
     async fn work(self, host: usize, mut random: Rng) {
         while self.world.phase() < Phase::Draining {
             self.make(Call::random(&self.world.scenario, &mut random)).await;
@@ -286,11 +323,16 @@ pub async fn process(world: Rc<World>, host: usize) -> turmoil::Result {
     let process = simulated_system::new_process();
     world.state.borrow_mut().processes[host] = (process, world.scenario.workers);
     let main = async {
+        // Until the servers listen.
+        sleep(ms(5)).await;
         let worker = Worker { client: client(&world.scenario)?, world: world.clone(), process };
         for _ in 0..world.scenario.workers {
             worker.spawn(
                 worker.clone().work(host, Rng::with_seed(simulated_system::random().into())),
             );
+        }
+        if let Some(rush) = world.scenario.rush {
+            worker.spawn(worker.clone().rush(host, rush));
         }
         while world.phase() < Phase::Ending {
             sleep(ms(100)).await;

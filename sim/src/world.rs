@@ -45,6 +45,7 @@ pub struct World {
 pub struct State {
     pub now: Duration,
     pub phase: Phase,
+    pub calm_since: Duration,
     /// The server that the sentinels' majority names.
     pub primary: usize,
     /// Each client host's current process, and how many of its workers have yet to end.
@@ -90,6 +91,7 @@ impl World {
         let state = State {
             now: Duration::ZERO,
             phase: Phase::Storm,
+            calm_since: Duration::MAX,
             primary: 0,
             processes: vec![(0, 1); scenario.clients],
         };
@@ -108,6 +110,10 @@ impl World {
 
     pub fn phase(&self) -> Phase {
         self.state.borrow().phase
+    }
+
+    pub fn calm_since(&self) -> Duration {
+        self.state.borrow().calm_since
     }
 
     pub fn note(&self, text: String) {
@@ -144,7 +150,11 @@ impl Run<'_> {
         {
             let now = self.sim.elapsed();
             self.world.state.borrow_mut().now = now;
-            self.world.servers.iter().for_each(|server| server.borrow_mut().elapsed = now);
+            self.world
+                .servers
+                .iter()
+                .chain(&self.world.sentinels)
+                .for_each(|server| server.borrow_mut().elapsed = now);
             for server in &self.world.servers {
                 server.borrow_mut().replicate(&self.world.servers, self.world.scenario.latency * 2);
                 let error = server.borrow_mut().script_error.take();
@@ -173,7 +183,17 @@ impl Run<'_> {
         self.step_until(PROGRESS, |run| run.faults.are_over());
         if self.faults.count() > 0 {
             self.step_until(SETTLING, |_| false);
+        } else if let Some(rush) = world.scenario.rush {
+            // Each turn is a body and a hand-off, with a few more round trips for replicas or votes.
+            let turn = workload::SALE_WORK + world.scenario.latency * 6 + ms(6);
+            let sales = world.history.borrow().sales;
+            world.check(turn * sales >= world.scenario.storm / 2, || {
+                format!("the rush made only {sales} sales")
+            });
+            self.step_until(rush.patience, |_| false);
         }
+        let now = world.now();
+        world.state.borrow_mut().calm_since = now;
         self.enter(Phase::Calm, CALM);
         self.enter(Phase::Draining, Duration::ZERO);
         let processes = || world.state.borrow().processes.clone();

@@ -76,6 +76,29 @@ pub async fn has_waiters(client: &Client, key: &str, count: usize) {
     );
 }
 
+/// Starts `rate` calls a second for `length`, whether or not the earlier ones have ended, and gives
+/// their outcomes. Each is told when in that time it starts.
+pub async fn offer<F: Future<Output: Send> + Send + 'static>(
+    rate: f64,
+    length: Duration,
+    mut call: impl FnMut(Duration) -> F,
+) -> Vec<F::Output> {
+    let (start, mut running, mut outcomes) =
+        (tokio::time::Instant::now(), tokio::task::JoinSet::new(), Vec::new());
+    for due in (0..)
+        .map(|number| Duration::from_secs_f64(f64::from(number) / rate))
+        .take_while(|due| *due < length)
+    {
+        if due > start.elapsed() {
+            tokio::time::sleep_until(start + due).await;
+        }
+        running.spawn(call(due));
+        outcomes.extend(std::iter::from_fn(|| running.try_join_next()).map(Result::unwrap));
+    }
+    outcomes.extend(running.join_all().await);
+    outcomes
+}
+
 /// A counter that loses updates unless its users exclude each other.
 #[derive(Clone, Default)]
 pub struct Racy(Arc<AtomicU64>);

@@ -30,6 +30,7 @@ struct State {
     silent: bool,
     refusing: bool,
     stopped: bool,
+    dials: usize,
 }
 
 struct Pipe {
@@ -70,6 +71,11 @@ impl Proxy {
 
     pub fn set_trap(&self, text: &str, trap: Trap) {
         self.state().trap = Some((text.into(), trap));
+    }
+
+    /// How many connections have been made to it.
+    pub fn dials(&self) -> usize {
+        self.state().dials
     }
 
     pub fn is_trap_sprung(&self) -> bool {
@@ -124,6 +130,7 @@ fn accept(listener: &TcpListener, shared: &Arc<Mutex<State>>) {
         if state.stopped {
             return;
         }
+        state.dials += 1;
         if !state.refusing
             && let Ok(server) = TcpStream::connect(("127.0.0.1", state.target))
         {

@@ -124,6 +124,14 @@ impl Server {
         line.split(['=', ',']).nth(1).map_or(0, |count| count.parse().unwrap())
     }
 
+    pub fn scripts_run(&self) -> u64 {
+        self.calls("eval") + self.calls("evalsha")
+    }
+
+    pub fn cpu_seconds(&self) -> f64 {
+        ["used_cpu_sys", "used_cpu_user"].iter().filter_map(|field| self.info::<f64>(field)).sum()
+    }
+
     pub fn is_primary(&self) -> bool {
         self.info::<String>("role").as_deref() == Some("master")
     }

@@ -8,7 +8,7 @@ use tokio::time::sleep;
 use turmoil::net::{TcpListener, TcpStream};
 
 use super::resp::{self, Bytes, Reply, number};
-use super::{Shared, execute};
+use super::{Server, Shared, execute};
 
 pub const PORT: u16 = 6379;
 
@@ -73,7 +73,9 @@ struct Connection<'a> {
 
 impl Connection<'_> {
     async fn answer(&mut self, words: &[Bytes]) -> Reply {
-        while self.server.borrow().faults.is_paused {
+        let is_busy =
+            |server: &Server| server.faults.is_paused || server.busy_until > server.elapsed + TICK;
+        while is_busy(&self.server.borrow()) {
             sleep(TICK).await;
         }
         match (words[0].as_slice(), &words[1..]) {

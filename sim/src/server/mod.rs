@@ -23,6 +23,10 @@ use resp::{Bytes, Reply, number};
 
 const EPOCH_MICROS: i64 = 1_800_000_000_000_000;
 
+/// About what Redis takes, a script's share included.
+const COMMAND_COST: Duration = Duration::from_micros(5);
+const BYTE_COST: Duration = Duration::from_nanos(8);
+
 pub type Shared = Rc<RefCell<Server>>;
 
 pub struct Server {
@@ -37,6 +41,8 @@ pub struct Server {
     pub faults: Faults,
     /// An error inside a script, which no client should cause.
     pub script_error: Option<String>,
+    /// It works on one request at a time, and has work until then.
+    busy_until: Duration,
     offset: u64,
     scripts: BTreeSet<Bytes>,
     /// By channel and connection.
@@ -80,6 +86,7 @@ impl Server {
             view: None,
             faults: Faults::default(),
             script_error: None,
+            busy_until: Duration::ZERO,
             offset: 0,
             scripts: BTreeSet::new(),
             subscribers: BTreeMap::new(),
@@ -154,6 +161,15 @@ impl Server {
 
     /// A command that a script may run too.
     fn run(&mut self, words: &[Bytes]) -> Reply {
+        let reply = self.dispatch(words);
+        let read = if let Reply::Bulk(bytes) = &reply { bytes.len() } else { 0 };
+        let bytes = read + words.iter().map(Vec::len).sum::<usize>();
+        self.busy_until =
+            self.busy_until.max(self.elapsed) + COMMAND_COST + BYTE_COST * bytes as u32;
+        reply
+    }
+
+    fn dispatch(&mut self, words: &[Bytes]) -> Reply {
         let name = String::from_utf8_lossy(&words[0]).to_lowercase();
         match (name.as_str(), &words[1..]) {
             ("time", []) => Reply::Array(vec![

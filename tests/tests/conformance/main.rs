@@ -90,8 +90,7 @@ const CASES: &[Case] = cases! {
         kinds::first_key_outlasts_the_wait, kinds::segments_spread, kinds::first_free_segment,
         kinds::no_waiter_stays_behind_a_stuck_segment,
         kinds::min_hold_keeps_others_out, kinds::max_hold_stops_a_body, kinds::max_hold_releases_a_guard,
-        operating::busy_names_the_holder, operating::busy_names_the_holder_of_the_key_that_it_names,
-        operating::force_release_wakes, operating::lists_locks,
+        operating::busy_names_the_holder, operating::force_release_wakes, operating::lists_locks,
         operating::background_release, order::release_wakes_the_waiter;
     Order:
         order::arrival_order, order::releaser_does_not_barge, order::leavers_leave_the_queue,

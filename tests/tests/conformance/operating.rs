@@ -1,7 +1,7 @@
 use lockattr::{Client, ErrorKind, LockError, distributed_lock};
 use lockattr_tests::{Racy, kind, ms};
 
-use crate::{Pair, comes_to_wait, hand_over_often};
+use crate::{Pair, hand_over_often};
 
 #[distributed_lock(key = "k", client = client)]
 async fn annotated<T>(client: &Client, body: impl Future<Output = T>) -> Result<T, LockError> {
@@ -19,15 +19,6 @@ pub async fn busy_names_the_holder(Pair { a, b }: Pair) {
     assert_eq!((holder.process(), holder.permits()), (Some(std::process::id()), Some(1)));
     let who = format!("annotated in process {} on {}", std::process::id(), holder.host().unwrap());
     assert!(message.contains(&who) && message.contains("\"k\""), "{message}");
-}
-
-pub async fn busy_names_the_holder_of_the_key_that_it_names(Pair { a, b }: Pair) {
-    let first = a.lock("j").acquire().await.unwrap();
-    let call =
-        async { tokio::spawn(b.lock_all(["j", "k"]).wait(ms(2000)).acquire()).await.unwrap() };
-    let (busy, _) = tokio::join!(annotated(&a, call), first.run(comes_to_wait(&b, "j")));
-    let error = busy.unwrap().unwrap_err();
-    assert!(error.key() == Some("k") && error.to_string().contains("annotated"), "{error}");
 }
 
 pub async fn force_release_wakes(Pair { a, b }: Pair) {

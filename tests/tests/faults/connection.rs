@@ -317,3 +317,15 @@ async fn shutdown_waits_for_the_release_that_follows_a_late_request() {
     client.shutdown().await;
     assert_eq!((server.calls("set"), server.keys().len()), (1, 0));
 }
+
+/// The first key comes free just before the `wait` ends, and the second is never answered for.
+#[tokio::test]
+async fn busy_does_not_blame_a_later_key_on_an_earlier_holder() {
+    let (server, proxy) = proxied();
+    let _expiring =
+        server.client().lock("first").ttl(ms(1000)).renew(false).acquire().await.unwrap();
+    proxy.set_trap("second", Trap::DelayRequest(ms(5000)));
+    let error =
+        proxy.client().lock_all(["first", "second"]).wait(ms(1300)).acquire().await.unwrap_err();
+    assert_ne!((error.kind(), error.key()), (ErrorKind::Busy, Some("second")), "{error}");
+}

@@ -11,10 +11,11 @@ use tokio::time::Instant;
 
 use super::Remote;
 use super::line::{Failure, Line};
-use super::store::{Batch, Holding, Report, Sent};
+use super::store::{Holding, Report, Sent};
 use crate::env;
 use crate::types::error::{LockError, Result};
 use crate::types::key::Key;
+use crate::types::receipt::Receipt;
 use crate::types::time::{deadline_after, doubled, timeout_at};
 
 /// The least silence after which a request is sent again, on another connection.
@@ -29,7 +30,7 @@ enum Event {
 pub(super) async fn drive(remote: Arc<Remote>, key: Key, bell: Arc<Notify>) {
     let mut exchange: Fuse<BoxFuture<_>> = Fuse::terminated();
     let mut confirmations = FuturesUnordered::new();
-    let mut event = None;
+    let (mut receipt, mut event) = (Receipt::default(), None);
     loop {
         let mut failed_release = None;
         let turn = |line: &mut Line, lines| {
@@ -58,7 +59,15 @@ pub(super) async fn drive(remote: Arc<Remote>, key: Key, bell: Arc<Notify>) {
                 .push(remote.store.renew(&holding, ttl).map(move |held| (serial, sent, held)));
         }
         if let Some(batch) = step.send {
-            exchange = remote.exchange(&key, &batch, step.failures).boxed().fuse();
+            let sent = remote.store.exchange(&key, &batch);
+            receipt = sent.receipt.clone();
+            exchange = remote.await_report(sent, step.failures).boxed().fuse();
+        } else if step.withdraw && receipt.withdraw() {
+            (exchange, event) = (
+                Fuse::terminated(),
+                Some(Event::Exchanged(Err(Failure { error: None, doubt: None }))),
+            );
+            continue;
         }
         event = tokio::select! {
             biased;
@@ -72,13 +81,12 @@ pub(super) async fn drive(remote: Arc<Remote>, key: Key, bell: Arc<Notify>) {
 impl Remote {
     /// Gives up early on a connection that has gone silent. A server that is slow for other lines
     /// too gets no second copy.
-    fn exchange(
+    fn await_report(
         &self,
-        key: &Key,
-        batch: &Batch,
+        request: Sent<Report>,
         failures: u32,
     ) -> impl Future<Output = Result<Report, Failure>> + use<'_> {
-        let (sent, Sent { mut reply, receipt }) = (Instant::now(), self.store.exchange(key, batch));
+        let (sent, Sent { mut reply, receipt }) = (Instant::now(), request);
         let patience =
             move || doubled(PATIENCE.max(self.round_trip() * 4), failures, Duration::MAX);
         async move {

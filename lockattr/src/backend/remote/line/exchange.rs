@@ -58,6 +58,15 @@ impl Line {
         due.map(|due| due.max(self.pace.not_before))
     }
 
+    /// In an outage, where requests wait long for a connection.
+    pub(super) fn is_asking_for_nobody(&self) -> bool {
+        let is_new = |place: &Place| matches!(place.stage, Stage::Asking { is_new: true, .. });
+        (self.pace.failures() > 0 || self.news.has_failed())
+            && !self.has_callers()
+            && self.debts.is_empty()
+            && self.places.iter().all(is_new)
+    }
+
     fn departures_due(&self, now: Instant) -> Instant {
         if self.callers.is_empty() { now } else { self.pace.next_departures }
     }

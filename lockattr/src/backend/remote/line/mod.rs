@@ -134,6 +134,8 @@ struct Offer {
 /// What the driver is to do.
 pub(super) struct Step {
     pub(super) send: Option<Batch>,
+    /// The request in flight is of use to nobody, and is to be withdrawn if it has not left yet.
+    pub(super) withdraw: bool,
     pub(super) failures: u32,
     /// Tokens to renew, each with its `ttl`.
     pub(super) confirm: Vec<(Token, Duration)>,
@@ -183,7 +185,13 @@ impl Line {
         let lapse = self.offers.values().map(|offer| offer.lapses).min();
         let nudge = self.has_callers().then_some(self.next_nudge);
         let wake_at = earliest(self.next_request(now), earliest(lapse, nudge));
-        Some(Step { send, failures: self.pace.failures(), confirm, wake_at })
+        Some(Step {
+            send,
+            withdraw: self.is_asking_for_nobody(),
+            failures: self.pace.failures(),
+            confirm,
+            wake_at,
+        })
     }
 
     pub(super) fn owe(&mut self, debt: Debt) {
