@@ -2,6 +2,7 @@
 //!
 //! One prints `ready`. Then for each line `CLIENTS TASKS HOT MILLISECONDS` it runs the loop of
 //! `contender::drive`, and prints `TURNS ELAPSED WORST_WAIT FEWEST MOST`, with times in nanoseconds.
+//! Redisson also takes `offer RATE MILLISECONDS`, and prints how many calls it served.
 
 use std::process::Command;
 use std::time::Duration;
@@ -24,6 +25,12 @@ impl External {
         let process = Process::spawn(Command::new(script).args(arguments));
         assert_eq!(process.line_within(Duration::from_secs(600)), "ready");
         Some(Self(process))
+    }
+
+    /// How many calls succeeded in the second half of `length`, as `overload::serve` counts them.
+    pub fn offer(&mut self, rate: f64, length: Duration) -> Result<usize> {
+        self.0.say(&format!("offer {rate:.0} {}", length.as_millis()));
+        Ok(self.0.line_within(Duration::from_secs(600)).parse()?)
     }
 
     pub fn drive(&mut self, work: Work, length: Duration) -> Result<Sample> {

@@ -5,7 +5,9 @@ mod chart;
 mod contender;
 mod external;
 mod memory;
+mod overload;
 mod speed;
+mod stress;
 
 use std::path::PathBuf;
 use std::time::Duration;
@@ -19,6 +21,8 @@ enum Part {
     Hot,
     Crowd,
     Topologies,
+    Overload,
+    Stress,
     Memory,
     Build,
 }
@@ -32,12 +36,12 @@ struct Args {
     /// The length of one contender's turn in a round.
     #[arg(long, default_value_t = 1000)]
     millis: u64,
-    /// Run only the locks with these names. Ratios are to the first in the table.
+    /// Run only the locks, or the stress cases, with these names. Ratios are to the first lock.
     #[arg(long, num_args = 1..)]
     only: Vec<String>,
-    /// Write the throughputs to this SVG file.
+    /// Write performance.svg and overload.svg to this folder.
     #[arg(long)]
-    chart: Option<PathBuf>,
+    charts: Option<PathBuf>,
     /// One memory measurement, which needs a fresh process.
     #[arg(long, hide = true, num_args = 3)]
     probe: Vec<String>,
@@ -55,12 +59,21 @@ async fn main() -> anyhow::Result<()> {
     let works: Vec<_> = parts.filter(|(part, _)| wanted(*part)).map(|(_, work)| work).collect();
     if !works.is_empty() {
         let panels = speed::against_peers(&works, plan, &args.only).await?;
-        if let Some(path) = &args.chart {
-            std::fs::write(path, chart::svg(&panels))?;
+        if let Some(folder) = &args.charts {
+            std::fs::write(folder.join("performance.svg"), chart::bars(&panels))?;
         }
     }
     if wanted(Part::Topologies) {
         speed::across_topologies(plan).await?;
+    }
+    if wanted(Part::Overload) {
+        let curves = overload::against_peers().await?;
+        if let Some(folder) = &args.charts {
+            std::fs::write(folder.join("overload.svg"), chart::lines(&curves))?;
+        }
+    }
+    if wanted(Part::Stress) {
+        stress::report(&args.only).await?;
     }
     if wanted(Part::Memory) {
         memory::report()?;

@@ -41,7 +41,7 @@ pub fn report() -> Result<()> {
     Ok(())
 }
 
-fn resident_bytes() -> Result<usize> {
+pub fn resident_bytes() -> Result<usize> {
     let status = std::fs::read_to_string("/proc/self/status")?;
     let line =
         status.lines().find_map(|line| line.strip_prefix("RssAnon:")).context("no RssAnon")?;

@@ -52,10 +52,6 @@ fn median(sorted: &[f64]) -> f64 {
     sorted[sorted.len() / 2]
 }
 
-fn cpu_seconds(server: &Server) -> f64 {
-    ["used_cpu_sys", "used_cpu_user"].iter().filter_map(|field| server.info::<f64>(field)).sum()
-}
-
 fn takes_part(name: &str, work: Work) -> bool {
     match name {
         // Uncontended, these are the same as their siblings or slower.
@@ -92,7 +88,7 @@ async fn measure(
                 plan.turn / 4
             };
             server.run(&["SET", "counter", "0"]);
-            let cpu = cpu_seconds(server);
+            let cpu = server.cpu_seconds();
             let sample = match &mut contender.runner {
                 Runner::Rust(lockers) => drive(lockers, &store, work, length).await?,
                 Runner::External(peer) => tokio::task::block_in_place(|| peer.drive(work, length))?,
@@ -104,7 +100,7 @@ async fn measure(
                 contender.name,
                 sample.turns
             );
-            samples.extend((round > 0).then_some((sample, cpu_seconds(server) - cpu)));
+            samples.extend((round > 0).then_some((sample, server.cpu_seconds() - cpu)));
         }
     }
     let row = |(contender, samples): (&mut Contender, Vec<(Sample, f64)>)| {

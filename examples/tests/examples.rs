@@ -32,3 +32,12 @@ examples! {
     transfer: "is refused",
     scheduled_job: "4 runs",
 }
+
+#[test]
+fn flash_sale_recovers_from_a_burst() {
+    let server = Server::start();
+    let arguments = ["--url", &server.url(), "--burst", "1000"];
+    let output = Command::new(env!("CARGO_BIN_EXE_flash_sale")).args(arguments).output().unwrap();
+    let text = String::from_utf8_lossy(&output.stdout);
+    assert!(output.status.success() && text.contains("served again"), "{output:?}");
+}

@@ -18,6 +18,11 @@ public class Bench {
         RBucket<Long> counter = clients.get(4).getBucket("counter", LongCodec.INSTANCE);
         System.out.println("ready");
         for (Scanner in = new Scanner(System.in); in.hasNext(); ) {
+            if (in.hasNext("offer")) {
+                in.next();
+                System.out.println(offer(clients.get(0).getLock("sale"), in.nextInt(), in.nextLong() * 1_000_000));
+                continue;
+            }
             int clientCount = in.nextInt(), tasks = in.nextInt();
             boolean hot = in.nextBoolean();
             long millis = in.nextLong();
@@ -49,5 +54,22 @@ public class Bench {
                 + " " + all.getMin() + " " + all.getMax());
         }
         System.exit(0);
+    }
+
+    /** The load of benches/src/overload.rs: a wait of 1 s, a lease of 5 s and a body of 5 ms. */
+    static int offer(RLock lock, int rate, long nanos) {
+        Executor afterBody = CompletableFuture.delayedExecutor(5, TimeUnit.MILLISECONDS, Runnable::run);
+        List<CompletableFuture<Boolean>> calls = new ArrayList<>();
+        long start = System.nanoTime();
+        for (long number = 0, due; (due = number * 1_000_000_000 / rate) < nanos; number++) {
+            java.util.concurrent.locks.LockSupport.parkNanos(start + due - System.nanoTime());
+            long owner = start + number;
+            calls.add(lock.tryLockAsync(1, 5, TimeUnit.SECONDS, owner).thenCompose(held -> !held
+                ? CompletableFuture.completedFuture(false)
+                : CompletableFuture.supplyAsync(() -> System.nanoTime() - start, afterBody)
+                    .thenCompose(ended -> lock.unlockAsync(owner).thenApply(done -> ended >= nanos / 2 && ended < nanos)))
+                .exceptionally(error -> false).toCompletableFuture());
+        }
+        return (int) calls.stream().filter(CompletableFuture::join).count();
     }
 }

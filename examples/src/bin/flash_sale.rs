@@ -1,13 +1,17 @@
 //! Buyers race for stock with a read and then a write, without the lock and then with it.
+//!
+//! With `--burst`, far more buyers come than the lock can serve, and then the usual few.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering};
+use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use clap::Parser;
 use lockattr::{Client, distributed_lock};
 use redis::AsyncCommands;
 use tokio::task::JoinSet;
+use tokio::time::{Instant, sleep, sleep_until};
 
 const STOCK: u32 = 100;
 const PROCESSES: u32 = 4;
@@ -31,6 +35,9 @@ struct Args {
     /// A Redis server for both the lock and the stock, such as `redis://127.0.0.1:6379`.
     #[arg(long)]
     url: Option<String>,
+    /// Show a burst of this many buyers a second, and the recovery from it.
+    #[arg(long, num_args = 0..=1, default_missing_value = "3000", value_parser = clap::value_parser!(u32).range(1..=100_000))]
+    burst: Option<u32>,
     /// Be one of the buying processes, for this item.
     #[arg(long, hide = true)]
     buy: Option<String>,
@@ -40,7 +47,7 @@ struct Args {
 
 #[tokio::main]
 async fn main() -> Result<()> {
-    let Args { url, buy, locked } = Args::parse();
+    let Args { url, burst, buy, locked } = Args::parse();
     let client = Client::open(url.as_deref().unwrap_or("memory://"))?;
     client.ping().await?;
     lockattr::init(client)?;
@@ -51,12 +58,16 @@ async fn main() -> Result<()> {
     }
 
     match url {
+        Some(_) if burst.is_some() => println!("Using Redis."),
         Some(_) => println!("Using Redis, from {PROCESSES} processes."),
         None => println!(
             "Using the in-memory backend. Pass --url redis://... for several processes on Redis."
         ),
     }
     let sku = format!("flash-sale-{}", std::process::id());
+    if let Some(rate) = burst {
+        return show_burst(&store, &sku, rate).await;
+    }
     for locked in [false, true] {
         store.set(&sku, STOCK).await?;
         let sold = match &url {
@@ -84,6 +95,47 @@ async fn buyers(store: &Store, sku: &str, locked: bool, count: u32) -> Result<u3
     };
     let outcomes = (0..count).map(buyer).collect::<JoinSet<_>>().join_all().await;
     outcomes.into_iter().map(|bought| bought.map(u32::from)).sum()
+}
+
+/// One line for each second's buyers. They come whether or not the earlier ones have been served.
+async fn show_burst(store: &Store, sku: &str, burst: u32) -> Result<()> {
+    let (mut seconds, start) = (Vec::new(), Instant::now());
+    store.clone().set(sku, u32::MAX).await?;
+    println!(
+        "Each sale takes 5 ms, and a buyer waits up to 3 s.\nSecond  Buyers  Served  Turned away"
+    );
+    for (second, rate) in (0..).zip([20, burst, burst, burst, burst, 20, 20, 20, 20]) {
+        let mut buyers = JoinSet::new();
+        for number in 0..rate {
+            let (mut store, sku) = (store.clone(), sku.to_owned());
+            let arrival =
+                start + Duration::from_secs(second) + Duration::from_secs(1) * number / rate;
+            buyers.spawn(async move {
+                sleep_until(arrival).await;
+                deduct_slowly(&mut store, &sku).await
+            });
+        }
+        seconds.push(buyers);
+    }
+    let mut turned_away = 0;
+    for (second, buyers) in seconds.into_iter().enumerate() {
+        let outcomes = buyers.join_all().await;
+        turned_away = outcomes.iter().filter(|outcome| outcome.is_err()).count();
+        println!(
+            "{second:6} {:7} {:7} {turned_away:12}",
+            outcomes.len(),
+            outcomes.len() - turned_away
+        );
+    }
+    ensure!(turned_away == 0, "buyers were still turned away after the burst");
+    println!("After the burst, every buyer is served again.");
+    Ok(())
+}
+
+#[distributed_lock(key = "stock:<sku>", ttl = "5s", wait = "3s")]
+async fn deduct_slowly(store: &mut Store, sku: &str) -> Result<bool> {
+    sleep(Duration::from_millis(5)).await;
+    deduct_unlocked(store, sku).await
 }
 
 async fn processes(url: &str, sku: &str, locked: bool) -> Result<u32> {
@@ -118,7 +170,7 @@ impl Store {
             Self::Redis(redis) => Ok(redis.get(format!("units:{sku}")).await?),
             Self::Memory(units) => {
                 let left = units.load(Ordering::SeqCst);
-                tokio::time::sleep(std::time::Duration::from_millis(1)).await;
+                sleep(Duration::from_millis(1)).await;
                 Ok(left)
             }
         }

@@ -1,0 +1,304 @@
+//! lockattr alone at the sizes that the manual states. Each case prints rows of a load and its outcome.
+
+use std::future::pending;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+use lockattr::{Client, Lock};
+use lockattr_tests::{Deployment, Proxy, Server, Topology, eventually, has_waiters, ms, offer};
+use tokio::sync::Barrier;
+use tokio::task::JoinSet;
+use tokio::time::{sleep, timeout};
+
+use crate::memory::resident_bytes;
+use crate::overload::{BODY, capacity};
+
+const RUSH: f64 = 3000.0;
+const WAIT: Duration = ms(3000);
+
+pub async fn report(only: &[String]) -> Result<()> {
+    use Topology::{Cluster, Quorum, Redisson, Sentinel, Single};
+    let wanted = |name: &str| only.is_empty() || only.iter().any(|other| other == name);
+    println!("\n### Stress\n\n| Load | Outcome |\n|---|---|");
+    // First, while the allocator has kept nothing.
+    for is_paused in [true, false].into_iter().filter(|_| wanted("outage")) {
+        outage(is_paused).await?;
+    }
+    let bursts = [
+        (Single, false),
+        (Single, true),
+        (Redisson, true),
+        (Quorum, true),
+        (Sentinel, true),
+        (Cluster, false),
+    ];
+    for (topology, is_dropped) in bursts.into_iter().filter(|_| wanted("burst")) {
+        burst(topology, is_dropped).await?;
+    }
+    for topology in [Single, Redisson, Quorum] {
+        if wanted("standby") {
+            standby(topology).await?;
+        }
+        if wanted("keys") {
+            many_keys(topology).await?;
+        }
+    }
+    if wanted("holders") {
+        holders("readers", Lock::read).await;
+        holders("permits", |lock| lock.permits(10_000)).await;
+        reads_and_a_write().await?;
+    }
+    if wanted("rest") {
+        segments().await?;
+        tokio::task::spawn_blocking(dropped_runtime).await??;
+        std::thread::Builder::new()
+            .stack_size(1 << 28)
+            .spawn(deep_reentry)?
+            .join()
+            .expect("it should not panic")?;
+    }
+    Ok(())
+}
+
+/// The busiest server's share of a core while `work` runs.
+async fn cpu_during<T>(servers: &[Server], work: impl Future<Output = T>) -> (f64, T) {
+    let (start, before) =
+        (Instant::now(), servers.iter().map(Server::cpu_seconds).collect::<Vec<_>>());
+    let result = work.await;
+    let most = servers
+        .iter()
+        .zip(before)
+        .map(|(server, before)| server.cpu_seconds() - before)
+        .fold(0.0, f64::max);
+    (most / start.elapsed().as_secs_f64() * 100.0, result)
+}
+
+fn count(outcomes: &[bool]) -> String {
+    format!("{} of {}", outcomes.iter().filter(|is_ok| **is_ok).count(), outcomes.len())
+}
+
+/// With `is_dropped`, a timeout drops the whole call, body included, in place of `wait`.
+async fn burst(topology: Topology, is_dropped: bool) -> Result<()> {
+    let deployment = Deployment::start(topology);
+    let client = deployment.client("");
+    let (capacity, length) = (capacity(&client).await, ms(10_000));
+    let call = |_| {
+        let lock =
+            client.lock("sale").ttl(ms(5000)).wait(if is_dropped { Duration::MAX } else { WAIT });
+        let limit = if is_dropped { WAIT } else { WAIT * 2 };
+        async move {
+            timeout(limit, lock.run(async { sleep(BODY).await }))
+                .await
+                .ok()?
+                .ok()
+                .map(|()| Instant::now())
+        }
+    };
+    let (held, start) = (client.lock("other").ttl(ms(1000)).acquire().await?, Instant::now());
+    let free = offer(50.0, length, |at| client.lock(format!("free:{at:?}")).run(async {}));
+    let after = async {
+        sleep(length).await;
+        offer(20.0, WAIT * 2, |at| async_pair(at, call(at))).await
+    };
+    let ((cpu, ends), free, after) =
+        tokio::join!(cpu_during(deployment.servers(), offer(RUSH, length, call)), free, after);
+    let served = ends.iter().flatten().filter(|end| **end < start + length).count();
+    let after: Vec<bool> =
+        after.into_iter().filter(|(at, _)| *at >= WAIT).map(|(_, end)| end.is_some()).collect();
+    println!(
+        "| {topology:?}: 3,000 calls a second on one key for 10 s, {} | {:.0}% of capacity served, Redis at {cpu:.0}%. Other lease {}, free keys {}. From 3 s after: {} |",
+        if is_dropped { "dropped after 3 s" } else { "`wait` 3 s" },
+        served as f64 / length.as_secs_f64() / capacity * 100.0,
+        if held.release().await.is_ok() { "kept" } else { "LOST" },
+        count(&free.iter().map(Result::is_ok).collect::<Vec<_>>()),
+        count(&after),
+    );
+    Ok(())
+}
+
+async fn async_pair<A, F: Future>(first: A, second: F) -> (A, F::Output) {
+    (first, second.await)
+}
+
+async fn outage(is_paused: bool) -> Result<()> {
+    let server = Server::start();
+    let proxy = Proxy::to(server.port);
+    let client = if is_paused { server.client() } else { proxy.client() };
+    client.ping().await?;
+    if is_paused {
+        server.freeze()
+    } else {
+        proxy.set_refusing(true)
+    }
+    let call = |at: Duration| {
+        // Half on one key, and half each on its own.
+        let lock = client.lock(if at.as_micros().is_multiple_of(2) {
+            "sale".into()
+        } else {
+            format!("{at:?}")
+        });
+        async { drop(lock.run(async {}).await) }
+    };
+    let (before, length) = (resident_bytes()?, ms(30_000));
+    let watch = async {
+        let mut growth = Vec::new();
+        for _ in 0..3 {
+            sleep(length / 3).await;
+            growth.push(format!("{}", resident_bytes()?.saturating_sub(before) >> 20));
+        }
+        let dials = proxy.dials();
+        if is_paused {
+            server.thaw()
+        } else {
+            proxy.set_refusing(false)
+        }
+        let back = Instant::now();
+        client.lock("probe").wait_forever().run(async {}).await?;
+        anyhow::Ok((growth.join(", "), dials, back.elapsed()))
+    };
+    let (growth, dials, back) = tokio::join!(offer(RUSH, length, call), watch).1?;
+    client.shutdown().await;
+    let dials =
+        if is_paused { server.info("total_connections_received").unwrap_or(0) } else { dials };
+    println!(
+        "| Redis {} for 30 s, at 3,000 calls a second | {growth} MB more after 10, 20 and 30 s; {dials} dials. Back in {back:.1?}; {} scripts to serve the waiting and clean up, {} keys left |",
+        if is_paused { "paused" } else { "down" },
+        server.scripts_run(),
+        server.keys().len(),
+    );
+    Ok(())
+}
+
+/// Measures the wait of `locks` behind `held`, and then sees them all through.
+async fn waiting(deployment: &Deployment, held: Lock, locks: Vec<Lock>) -> Result<String> {
+    let guard = held.acquire().await?;
+    let calls: JoinSet<_> =
+        locks.into_iter().map(|lock| lock.wait_forever().run(async {})).collect();
+    sleep(ms(3000)).await;
+    let (cpu, ()) = cpu_during(deployment.servers(), sleep(ms(4000))).await;
+    let connections = deployment.servers()[0].info::<u32>("connected_clients").unwrap_or(0);
+    let start = Instant::now();
+    guard.release().await?;
+    let outcomes: Vec<_> = calls.join_all().await.iter().map(Result::is_ok).collect();
+    Ok(format!(
+        "Redis at {cpu:.0}%, with {connections} connections. Then {} enter in {:.1?}",
+        count(&outcomes),
+        start.elapsed()
+    ))
+}
+
+async fn standby(topology: Topology) -> Result<()> {
+    let deployment = Deployment::start(topology);
+    let locks = (0..1000).map(|_| deployment.client("").lock("leader")).collect();
+    let outcome = waiting(&deployment, deployment.client("").lock("leader"), locks).await?;
+    println!("| {topology:?}: 1,000 clients wait for one key | {outcome} |");
+    Ok(())
+}
+
+async fn many_keys(topology: Topology) -> Result<()> {
+    let deployment = Deployment::start(topology);
+    let (client, keys) = (deployment.client(""), (0..10_000).map(|key| key.to_string()));
+    let held = deployment.client("").lock_all(keys.clone()).wait_forever();
+    let outcome = waiting(&deployment, held, keys.map(|key| client.lock(key)).collect()).await?;
+    println!("| {topology:?}: one client waits on 10,000 keys | {outcome} |");
+    Ok(())
+}
+
+async fn holders(name: &str, share: fn(Lock) -> Lock) {
+    let mut outcomes = Vec::new();
+    for holders in [100, 1000, 10_000] {
+        let (server, all) = (Server::start(), Arc::new(Barrier::new(holders)));
+        let (client, cpu) = (server.client(), server.cpu_seconds());
+        let call = |_| {
+            let all = all.clone();
+            share(client.lock("k"))
+                .run(async move { timeout(ms(20_000), all.wait()).await.is_ok() })
+        };
+        let ends = (0..holders).map(call).collect::<JoinSet<_>>().join_all().await;
+        let ends: Vec<_> = ends.into_iter().map(|end| end.unwrap_or(false)).collect();
+        outcomes.push(format!("{} in {:.2} s", count(&ends), server.cpu_seconds() - cpu));
+    }
+    println!(
+        "| 100, 1,000 and 10,000 {name} hold one key together | {} of Redis CPU |",
+        outcomes.join(", ")
+    );
+}
+
+async fn reads_and_a_write() -> Result<()> {
+    let servers = [Server::start()];
+    let client = servers[0].client();
+    let reads =
+        offer(1500.0, ms(6000), |_| client.lock("k").read().run(async { sleep(ms(20)).await }));
+    let write = async {
+        sleep(ms(1000)).await;
+        client.lock("k").run(async { sleep(ms(1000)).await }).await
+    };
+    let (cpu, (reads, write)) = cpu_during(&servers, async { tokio::join!(reads, write) }).await;
+    let outcomes: Vec<_> = reads.iter().chain([&write]).map(Result::is_ok).collect();
+    println!(
+        "| 1,500 reads a second of 20 ms each, and a write of 1 s | {} succeed, Redis at {cpu:.0}% |",
+        count(&outcomes)
+    );
+    Ok(())
+}
+
+async fn segments() -> Result<()> {
+    let server = Server::start();
+    let client = server.client();
+    let _held = client.lock_all((0..1000).map(|segment| format!("k:{segment}"))).acquire().await?;
+    let before = resident_bytes()?;
+    let calls: JoinSet<_> =
+        (0..100).map(|_| client.lock("k").segments(0..1000).run(async {})).collect();
+    sleep(WAIT * 2 / 3).await;
+    let growth = resident_bytes()?.saturating_sub(before) >> 20;
+    calls.join_all().await;
+    println!(
+        "| 100 callers wait 3 s on 1,000 held segments | {} scripts, {growth} MB more |",
+        server.scripts_run()
+    );
+    Ok(())
+}
+
+fn dropped_runtime() -> Result<()> {
+    let server = Server::start();
+    let (proxy, runtime) = (Proxy::to(server.port), tokio::runtime::Runtime::new()?);
+    proxy.set_delay(ms(10));
+    let clients: Vec<_> = (0..10).map(|_| proxy.client()).collect();
+    for number in 0..1000 {
+        runtime.spawn(
+            clients[number % 10].lock((number / 2).to_string()).wait_forever().run(pending::<()>()),
+        );
+    }
+    runtime.block_on(async {
+        eventually!("all are taken", server.keys().len() == 500);
+        has_waiters(&clients[0], "499", 1).await;
+    });
+    let start = Instant::now();
+    drop(runtime);
+    let (took, left) = (start.elapsed(), server.keys().len());
+    println!(
+        "| A runtime is dropped with 1,000 calls of 10 clients, at a 20 ms round trip | {took:.0?}, {left} keys left |"
+    );
+    Ok(())
+}
+
+fn deep_reentry() -> Result<()> {
+    fn nest(client: &Client, depth: u32) -> std::pin::Pin<Box<dyn Future<Output = ()> + '_>> {
+        let inner = async move {
+            if depth > 0 {
+                nest(client, depth - 1).await
+            }
+        };
+        Box::pin(async move { client.lock("k").run(inner).await.expect("it should re-enter") })
+    }
+    let (server, runtime) = (Server::start(), tokio::runtime::Runtime::new()?);
+    let client = server.client();
+    let times = [0, 300, 3000].map(|depth| {
+        let start = Instant::now();
+        runtime.block_on(nest(&client, depth));
+        start.elapsed()
+    });
+    println!("| Re-entry 300 and 3,000 deep | {:.1?} and {:.1?} |", times[1], times[2]);
+    Ok(())
+}
