@@ -170,28 +170,35 @@ async fn outage(is_paused: bool) -> Result<()> {
     Ok(())
 }
 
-/// Measures the wait of `locks` behind `held`, and then sees them all through.
-async fn waiting(deployment: &Deployment, held: Lock, locks: Vec<Lock>) -> Result<String> {
+/// Measures the wait of `locks` behind `held`, and then how long the first `turns` of them take.
+async fn waiting(
+    deployment: &Deployment,
+    held: Lock,
+    locks: Vec<Lock>,
+    turns: usize,
+) -> Result<String> {
     let guard = held.acquire().await?;
-    let calls: JoinSet<_> =
+    let mut calls: JoinSet<_> =
         locks.into_iter().map(|lock| lock.wait_forever().run(async {})).collect();
     sleep(ms(3000)).await;
     let (cpu, ()) = cpu_during(deployment.servers(), sleep(ms(4000))).await;
     let connections = deployment.servers()[0].info::<u32>("connected_clients").unwrap_or(0);
     let start = Instant::now();
     guard.release().await?;
-    let outcomes: Vec<_> = calls.join_all().await.iter().map(Result::is_ok).collect();
+    for _ in 0..turns {
+        calls.join_next().await.transpose()?.transpose()?;
+    }
+    let took = start.elapsed();
+    calls.shutdown().await;
     Ok(format!(
-        "Redis at {cpu:.0}%, with {connections} connections. Then {} enter in {:.1?}",
-        count(&outcomes),
-        start.elapsed()
+        "Redis at {cpu:.0}%, with {connections} connections. Then {turns} enter in {took:.1?}"
     ))
 }
 
 async fn standby(topology: Topology) -> Result<()> {
     let deployment = Deployment::start(topology);
     let locks = (0..1000).map(|_| deployment.client("").lock("leader")).collect();
-    let outcome = waiting(&deployment, deployment.client("").lock("leader"), locks).await?;
+    let outcome = waiting(&deployment, deployment.client("").lock("leader"), locks, 100).await?;
     println!("| {topology:?}: 1,000 clients wait for one key | {outcome} |");
     Ok(())
 }
@@ -200,7 +207,8 @@ async fn many_keys(topology: Topology) -> Result<()> {
     let deployment = Deployment::start(topology);
     let (client, keys) = (deployment.client(""), (0..10_000).map(|key| key.to_string()));
     let held = deployment.client("").lock_all(keys.clone()).wait_forever();
-    let outcome = waiting(&deployment, held, keys.map(|key| client.lock(key)).collect()).await?;
+    let outcome =
+        waiting(&deployment, held, keys.map(|key| client.lock(key)).collect(), 10_000).await?;
     println!("| {topology:?}: one client waits on 10,000 keys | {outcome} |");
     Ok(())
 }

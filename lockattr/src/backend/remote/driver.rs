@@ -10,7 +10,7 @@ use tokio::sync::Notify;
 use tokio::time::Instant;
 
 use super::Remote;
-use super::line::{Failure, Line};
+use super::line::{FEW_LINES, Failure, Line, Step};
 use super::store::{Holding, Report, Sent};
 use crate::env;
 use crate::types::error::{LockError, Result};
@@ -20,6 +20,9 @@ use crate::types::time::{deadline_after, doubled, timeout_at};
 
 /// The least silence after which a request is sent again, on another connection.
 const PATIENCE: Duration = Duration::from_millis(200);
+
+/// Many lines wake on a common beat, so that their check-ins share a request.
+const BEAT: Duration = Duration::from_millis(25);
 
 enum Event {
     Exchanged(Result<Report, Failure>),
@@ -45,7 +48,10 @@ pub(super) async fn drive(remote: Arc<Remote>, key: Key, bell: Arc<Notify>) {
                 }
                 None => {}
             }
-            line.step(now)
+            let step = line.step(now)?;
+            let wake_at =
+                step.wake_at.map(|at| if lines > FEW_LINES { remote.next_beat(at) } else { at });
+            Some(Step { wake_at, ..step })
         };
         let step = remote.lines.drive(&key, turn);
         if let Some(error) = failed_release {
@@ -79,6 +85,11 @@ pub(super) async fn drive(remote: Arc<Remote>, key: Key, bell: Arc<Notify>) {
 }
 
 impl Remote {
+    fn next_beat(&self, at: Instant) -> Instant {
+        let past = (at - self.origin).as_nanos() % BEAT.as_nanos();
+        at + BEAT - Duration::from_nanos(past as u64)
+    }
+
     /// Gives up early on a connection that has gone silent. A server that is slow for other lines
     /// too gets no second copy.
     fn await_report(

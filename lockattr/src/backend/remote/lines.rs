@@ -24,7 +24,7 @@ impl Lines {
 
     /// The key was released on a server that keeps no queue.
     pub(crate) fn freed(&self, key: &str) {
-        self.change(key, Line::freed);
+        self.change(key, |line| line.freed(Instant::now()));
     }
 
     /// Also gives the bell of a line that is new, and needs a driver.

@@ -47,6 +47,7 @@ pub(super) struct Remote {
     mint: Arc<Mint>,
     prefix: Prefix,
     io_timeout: Duration,
+    origin: Instant,
     /// The longest of late.
     round_trip: Mutex<Duration>,
     /// Releases that are on callers' connections.
@@ -80,6 +81,7 @@ impl Remote {
             mint: mint.clone(),
             prefix: settings.prefix.clone(),
             io_timeout: settings.io_timeout,
+            origin: Instant::now(),
             round_trip: Mutex::default(),
             releasing: AtomicUsize::new(0),
             hasty: claim::Hasty::default(),

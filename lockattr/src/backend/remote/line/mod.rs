@@ -38,6 +38,7 @@ pub(super) use exchange::Failure;
 use exchange::Flight;
 pub(super) use news::News;
 use overload::Overload;
+pub(super) use pace::FEW_LINES;
 use pace::Pace;
 
 /// Bounds what one client adds to a key's queue, and so the cost of every request on it.
@@ -199,8 +200,12 @@ impl Line {
         self.is_stirred = true;
     }
 
-    pub(super) fn freed(&mut self) {
-        (self.is_freed, self.is_stirred) = (true, true);
+    pub(super) fn freed(&mut self, now: Instant) {
+        if self.pace.is_crowded() {
+            self.is_stirred |= self.pace.take_a_number(now);
+        } else {
+            (self.is_freed, self.is_stirred) = (true, true);
+        }
     }
 
     pub(super) fn take_stir(&mut self) -> bool {

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use crate::env::jitter;
+use crate::env::{jitter, random};
 use crate::types::time::doubled;
 
 /// A third of the time for which a server keeps a silent client's places.
@@ -17,7 +17,7 @@ const SLOWEST: Duration = Duration::from_millis(850);
 
 /// The numbers of clients on a key, and of lines in a client, that poll at full speed.
 const FEW_CLIENTS: usize = 16;
-const FEW_LINES: usize = 256;
+pub(crate) const FEW_LINES: usize = 256;
 
 /// Leaving from the middle rewrites the queue, so departures share a request.
 const DEPARTURES: Duration = Duration::from_millis(20);
@@ -30,6 +30,7 @@ pub(super) struct Pace {
     /// Requests in a row that failed, and that were contested.
     failures: u32,
     contests: u32,
+    has_number: bool,
     pub(super) next_poll: Instant,
     pub(super) next_departures: Instant,
     /// After a failure, even urgent work waits for this.
@@ -44,6 +45,7 @@ impl Pace {
             crowd: 0,
             failures: 0,
             contests: 0,
+            has_number: false,
             next_poll: now,
             next_departures: now,
             not_before: now,
@@ -82,17 +84,38 @@ impl Pace {
     }
 
     pub(super) fn answered(&mut self, reply: Reply, lines: usize, now: Instant) {
-        (self.failures, self.crowd) = (0, reply.crowd);
+        (self.failures, self.crowd, self.has_number) = (0, reply.crowd, false);
         let mut pause = jitter(self.interval(reply.is_queued, lines));
         if let Some(left) = reply.time_left.filter(|_| self.stretch(lines) == 1) {
             pause = pause.min(left + Duration::from_millis(2));
         }
         self.contests = if reply.is_contested { self.contests + 1 } else { 0 };
         if reply.is_contested {
-            let most = doubled(Duration::from_millis(2), self.contests, pause);
-            pause = most.mul_f64(f64::from(crate::env::random()) / f64::from(u32::MAX));
+            pause = up_to(doubled(
+                self.stampede().max(Duration::from_millis(4)) / 2,
+                self.contests,
+                pause,
+            ));
         }
         self.next_poll = now + pause;
+    }
+
+    pub(super) fn is_crowded(&self) -> bool {
+        self.crowd > FEW_CLIENTS
+    }
+
+    /// A release wakes the whole crowd, and only one of them can win. So each asks at a random time,
+    /// and once, however many releases it hears of meanwhile. False if it has its time already.
+    pub(super) fn take_a_number(&mut self, now: Instant) -> bool {
+        let is_new = !std::mem::replace(&mut self.has_number, true);
+        if is_new {
+            self.next_poll = self.next_poll.min(now + up_to(self.stampede()));
+        }
+        is_new
+    }
+
+    fn stampede(&self) -> Duration {
+        Duration::from_millis(self.crowd as u64 * 2)
     }
 
     /// A stale connection is worth a second try without a pause.
@@ -108,6 +131,10 @@ impl Pace {
         let factor = self.crowd.clamp(if is_overloaded { 10 } else { 1 }, 25);
         self.next_departures = now + DEPARTURES * u32::try_from(factor).unwrap_or(1);
     }
+}
+
+fn up_to(most: Duration) -> Duration {
+    most.mul_f64(f64::from(random()) / f64::from(u32::MAX))
 }
 
 /// What a report means for the next poll.
