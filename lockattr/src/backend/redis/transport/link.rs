@@ -21,7 +21,6 @@ use super::failure::Detour;
 use super::mailbox::Mailbox;
 use super::node::Server;
 use super::plan::Acks;
-use super::relay::relayed;
 use crate::env;
 use crate::types::error::{LockError, Result};
 use crate::types::locked;
@@ -61,10 +60,7 @@ impl Link {
             channels: Mutex::default(),
             closed: Notify::new(),
         });
-        env::spawn(
-            runtime,
-            Box::pin(relayed(run(server, Running(status.clone()), waits, dial_at))),
-        );
+        env::spawn(runtime, Box::pin(run(server, Running(status.clone()), waits, dial_at)));
         Self(status)
     }
 

@@ -15,7 +15,6 @@ mod link;
 mod mailbox;
 mod node;
 mod plan;
-mod relay;
 #[cfg(any(feature = "cluster", feature = "sentinel"))]
 mod replicas;
 mod request;
