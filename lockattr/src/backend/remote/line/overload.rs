@@ -10,7 +10,8 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-/// A bad turn adds two and a good one takes one away. Once it is reached, a bad turn gives the top score.
+/// A bad turn adds one and a good one takes one away, so stray cancellations never add up to this.
+/// From there on a bad turn gives the top score, since passing callers over makes most turns good.
 const THRESHOLD: u8 = 16;
 const TOP: u8 = 64;
 
@@ -45,8 +46,8 @@ impl Overload {
         self.score = match (has_loss, std::mem::take(&mut self.has_arrival)) {
             (false, _) => self.score.saturating_sub(1),
             (true, false) => self.score,
-            (true, true) if self.score + 2 >= THRESHOLD => TOP,
-            (true, true) => self.score + 2,
+            (true, true) if self.score + 1 >= THRESHOLD => TOP,
+            (true, true) => self.score + 1,
         };
     }
 
