@@ -19,7 +19,8 @@
 //! call fails. [`Client::lock`] does the same without the attribute.
 //!
 //! Calls need a tokio runtime with its I/O and time drivers on, as `#[tokio::main]` gives. The
-//! features `cluster`, `sentinel`, `tls` and `metrics` are off by default.
+//! features `cluster`, `sentinel`, `tls`, `metrics` (for that crate's 0.25) and `metrics-0-24` are
+//! off by default.
 
 #![cfg_attr(docsrs, feature(doc_cfg))]
 #![warn(missing_docs)]

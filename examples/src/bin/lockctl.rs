@@ -15,9 +15,9 @@ struct Args {
     /// The Redis to look in. Give it once for each server of a quorum.
     #[arg(long, global = true, env = "LOCKATTR_URL", hide_env_values = true)]
     url: Vec<String>,
-    /// The prefix that the services' clients use. Keys are given and shown without it.
-    #[arg(long, global = true, default_value = "")]
-    prefix: String,
+    /// The prefix that the services' clients use, if the URL has none. Keys are given and shown without it.
+    #[arg(long, global = true)]
+    prefix: Option<String>,
     /// Look at locks in Redisson's format.
     #[arg(long, global = true)]
     redisson: bool,
@@ -56,9 +56,19 @@ async fn run(args: Args) -> Result<bool> {
         urls => Client::quorum_builder(urls),
     };
     let protocol = if args.redisson { Protocol::Redisson } else { Protocol::Native };
-    let client = builder.prefix(&args.prefix).protocol(protocol).build()?;
+    let client = args
+        .prefix
+        .iter()
+        .fold(builder, lockattr::ClientBuilder::prefix)
+        .protocol(protocol)
+        .build()?;
 
-    let not_held = |key: &str| format!("{:?} is not held\n", format!("{}{key}", args.prefix));
+    let not_held = |key: &str| {
+        format!(
+            "{:?} is not held\n",
+            format!("{}{key}", args.prefix.as_deref().unwrap_or_default())
+        )
+    };
     let (found, value, text) = match args.command {
         Command::List => {
             let locks = client.list().await?;

@@ -1,15 +1,15 @@
 //! A client's settings.
 
+use std::error::Error;
 use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
 use super::Client;
-use crate::backend::{self, Backend, Credentials, Protocol, Settings};
+use crate::backend::{self, Backend, Credentials, Protocol, Provider, Settings};
 use crate::call::{Core, Defaults, check_ttl};
 use crate::env;
 use crate::types::error::{LockError, Result};
-use crate::types::key::Prefix;
 use crate::types::token::Mint;
 
 /// Settings for a [`Client`], from [`Client::builder`] or [`Client::quorum_builder`].
@@ -39,7 +39,7 @@ impl ClientBuilder {
     /// Starts every key and channel with this. Redisson's format keeps its own names for channels
     /// and fencing counters, around the prefixed key.
     pub fn prefix(mut self, prefix: impl Into<String>) -> Self {
-        self.settings.prefix = Prefix::new(&prefix.into());
+        self.settings.prefix = Some(prefix.into());
         self
     }
 
@@ -82,8 +82,37 @@ impl ClientBuilder {
 
     /// Logs in with these, in place of any in the URL. The user of `requirepass` is `"default"`.
     pub fn credentials(mut self, user: impl Into<String>, password: impl Into<String>) -> Self {
+        self.settings.provider = None;
         self.settings.credentials =
             Some(Credentials { user: user.into(), password: password.into() });
+        self
+    }
+
+    /// Logs in with the user and password that `provider` gives, for passwords that are tokens and
+    /// expire. An empty user is the default user.
+    ///
+    /// Its answer is kept, and never logged. It is asked again whenever the server refuses or closes
+    /// a connection, and its failure is `Unavailable`. It runs on a thread and runtime of its own.
+    ///
+    /// ```
+    /// # async fn fetch_token() -> std::io::Result<String> { Ok("token".into()) }
+    /// let client = lockattr::Client::builder("redis://127.0.0.1:6379")
+    ///     .credentials_provider(|| async { fetch_token().await.map(|token| ("shop".to_owned(), token)) })
+    ///     .build();
+    /// ```
+    pub fn credentials_provider<F, E>(
+        mut self,
+        provider: impl Fn() -> F + Send + Sync + 'static,
+    ) -> Self
+    where
+        F: Future<Output = Result<(String, String), E>> + Send + 'static,
+        E: Into<Box<dyn Error + Send + Sync>>,
+    {
+        let supply = move || {
+            let answer = provider();
+            Box::pin(async move { answer.await.map_err(Into::into) }) as _
+        };
+        self.settings.provider = Some(Arc::new(Provider::new(supply)));
         self
     }
 
@@ -99,7 +128,15 @@ impl ClientBuilder {
         self
     }
 
-    /// Trusts these PEM certificates, in place of the system's.
+    /// Checks certificates against this name, whatever address the URL or a node gives.
+    #[cfg(feature = "tls")]
+    pub fn tls_server_name(mut self, name: impl Into<String>) -> Self {
+        self.settings.tls.server_name = Some(name.into());
+        self
+    }
+
+    /// Trusts these PEM certificates, in place of the system's. A server that presents one of them
+    /// itself, as a self-signed one does, is trusted under any name.
     #[cfg(feature = "tls")]
     pub fn tls_roots(mut self, pem: impl Into<Vec<u8>>) -> Self {
         self.settings.tls.roots = Some(pem.into());
@@ -123,7 +160,7 @@ impl ClientBuilder {
     ///
     /// `Config` for a bad URL, or a setting that the backend cannot honour. `InvalidInput` for a
     /// default `ttl` out of range.
-    pub fn build(self) -> Result<Client, LockError> {
+    pub fn build(mut self) -> Result<Client, LockError> {
         check_ttl(self.defaults.ttl)?;
         let range = Duration::from_millis(1)..=Duration::from_secs(86_400);
         if !range.contains(&self.settings.io_timeout)
@@ -132,7 +169,7 @@ impl ClientBuilder {
             return Err(LockError::config("a timeout must be from 1 ms to a day"));
         }
         let mint = Arc::new(Mint::new(env::identity()));
-        let backend = backend::open(&self.settings, &mint)?;
+        let backend = backend::open(&mut self.settings, &mint)?;
         Ok(self.assemble(backend, mint))
     }
 
@@ -141,14 +178,14 @@ impl ClientBuilder {
     }
 
     fn assemble(self, backend: Arc<dyn Backend>, mint: Arc<Mint>) -> Client {
-        Client { core: Arc::new(Core::new(backend, self.settings.prefix, mint, self.defaults)) }
+        Client { core: Arc::new(Core::new(backend, self.settings.prefix(), mint, self.defaults)) }
     }
 }
 
 impl fmt::Debug for ClientBuilder {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("ClientBuilder")
-            .field("prefix", &self.settings.prefix.as_str())
+            .field("prefix", &self.settings.prefix().as_str())
             .field("protocol", &self.settings.protocol)
             .finish_non_exhaustive()
     }

@@ -25,6 +25,9 @@ use crate::types::telemetry::Site;
 /// | `redis+sentinel://[user:password@]h1:p,h2:p/NAME[/db]` | `sentinel` |
 /// | `redis+cluster://[user:password@]h1:p,h2:p` | `cluster` |
 /// | `rediss://`, `rediss+sentinel://`, `rediss+cluster://` | also `tls` |
+///
+/// The query also takes `prefix`, `replicas`, `protocol=resp2`, `sentinel_user`, `sentinel_pass`,
+/// `tls_server_name` and `ssl_cert_reqs=none`. A call on the builder wins over the URL.
 #[derive(Clone)]
 pub struct Client {
     pub(super) core: Arc<Core>,
@@ -77,7 +80,8 @@ impl Client {
         Lock::new(Ok(self.clone()), &Site::BUILDER, keys)
     }
 
-    /// Connects, so that a wrong address or password fails at start-up.
+    /// Connects, and tries on a key of its own all that this client's locks will need. So a wrong
+    /// address or password, a missing right or a read-only server fails at start-up, and is named.
     ///
     /// # Errors
     ///

@@ -9,6 +9,7 @@
 
 mod memory;
 mod open;
+mod provider;
 mod redis;
 mod remote;
 pub(crate) mod retry;
@@ -27,6 +28,7 @@ use crate::types::options::{Limit, Terms, Wait};
 use crate::types::telemetry::Site;
 use crate::types::token::Token;
 pub(crate) use open::{in_memory, open};
+pub(crate) use provider::Provider;
 pub use settings::Protocol;
 pub(crate) use settings::{Credentials, Settings};
 

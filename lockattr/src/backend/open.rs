@@ -7,7 +7,8 @@ use super::{Backend, Settings, redis};
 use crate::types::error::{LockError, Result};
 use crate::types::token::Mint;
 
-pub(crate) fn open(settings: &Settings, mint: &Arc<Mint>) -> Result<Arc<dyn Backend>> {
+/// What the URL says about the client goes into `settings`.
+pub(crate) fn open(settings: &mut Settings, mint: &Arc<Mint>) -> Result<Arc<dyn Backend>> {
     let url = settings.urls.first().filter(|_| !settings.is_quorum);
     let (scheme, rest) = url.and_then(|url| url.trim().split_once("://")).unwrap_or_default();
     match scheme.to_ascii_lowercase().as_str() {

@@ -5,9 +5,10 @@
 //! block or panic: `courier` carries events and wake-ups off it. `exit` makes an ending runtime wait
 //! for its last releases.
 //!
-//! `system` is the only source of tasks, threads, sockets, identity and randomness. The simulator
+//! `system` is the only source of background tasks, sockets, identity and randomness. The simulator
 //! builds the library over another one.
 
+mod apart;
 mod courier;
 mod exit;
 #[cfg(not(lockattr_simulated))]
@@ -21,9 +22,10 @@ use tokio::runtime::Handle;
 
 use crate::types::error::{LockError, Result};
 use crate::types::token::Identity;
+pub(crate) use apart::Apart;
 pub(crate) use courier::{report, shielded, wake};
 pub(crate) use exit::{Errand, await_errands, watch_runtime};
-pub(crate) use system::{RuntimeId, connect, random, runtime_id, spawn};
+pub(crate) use system::{RuntimeId, connect, is_background, random, runtime_id, spawn};
 
 pub(crate) fn runtime() -> Result<Handle> {
     Handle::try_current()

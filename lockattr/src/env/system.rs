@@ -2,14 +2,18 @@
 
 use std::cell::Cell;
 use std::io;
+use std::net::SocketAddr;
 use std::task::{Poll, Waker};
 use std::time::Duration;
 
+use futures_util::stream::{FuturesUnordered, StreamExt};
 use once_cell::sync::OnceCell;
 use socket2::{SockRef, TcpKeepalive};
-use tokio::net::TcpStream;
+use tokio::net::{TcpStream, lookup_host};
 use tokio::runtime::{Builder, Handle};
+use tokio::time::Instant;
 
+use crate::types::time::timeout_at;
 pub(crate) use tokio::runtime::Id as RuntimeId;
 
 /// Whether there are other threads to hand work to, and to wait for.
@@ -17,6 +21,8 @@ pub(crate) const HAS_THREADS: bool = true;
 
 /// Stops a firewall from silently dropping an idle connection.
 const KEEPALIVE: TcpKeepalive = TcpKeepalive::new().with_time(Duration::from_secs(30));
+
+const HEAD_START: Duration = Duration::from_millis(100);
 
 /// With the waker of one of its tasks.
 static BACKGROUND: OnceCell<(Handle, Waker)> = OnceCell::new();
@@ -69,10 +75,27 @@ pub(crate) fn runtime_id(runtime: &Handle) -> RuntimeId {
 }
 
 pub(crate) async fn connect(host: &str, port: u16) -> io::Result<TcpStream> {
-    let stream = TcpStream::connect((host, port)).await?;
+    let stream = first_to_answer(lookup_host((host, port)).await?).await?;
     stream.set_nodelay(true)?;
     SockRef::from(&stream).set_tcp_keepalive(&KEEPALIVE)?;
     Ok(stream)
+}
+
+/// Starts on the next address as soon as one fails, or has had its head start. Addresses that drop
+/// packets must not use up the time of one that works.
+async fn first_to_answer(addresses: impl Iterator<Item = SocketAddr>) -> io::Result<TcpStream> {
+    let (mut addresses, mut attempts) = (addresses.peekable(), FuturesUnordered::new());
+    let mut failure = io::Error::other("the name has no address");
+    loop {
+        attempts.extend(addresses.next().map(TcpStream::connect));
+        let next_start = addresses.peek().map(|_| Instant::now() + HEAD_START);
+        match timeout_at(next_start, attempts.next()).await {
+            Some(Some(Ok(stream))) => return Ok(stream),
+            Some(Some(Err(error))) => failure = error,
+            Some(None) => return Err(failure),
+            None => {}
+        }
+    }
 }
 
 /// A new client's id, the process's id and the host's name.
@@ -83,4 +106,26 @@ pub(crate) fn identity() -> (u128, u32, String) {
 
 pub(crate) fn random() -> u32 {
     fastrand::u32(..)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use socket2::{Domain, Socket, Type};
+
+    /// A listener whose backlog is full drops further packets, as a dead address does.
+    #[tokio::test]
+    async fn an_address_that_drops_packets_holds_up_no_other() {
+        let full = Socket::new(Domain::IPV4, Type::STREAM, None).unwrap();
+        full.bind(&SocketAddr::from(([127, 0, 0, 1], 0)).into()).unwrap();
+        full.listen(0).unwrap();
+        let dead = full.local_addr().unwrap().as_socket().unwrap();
+        let connect =
+            || std::net::TcpStream::connect_timeout(&dead, Duration::from_millis(200)).ok();
+        let _backlog: Vec<_> = std::iter::from_fn(connect).take(8).collect();
+        let live = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+        let addresses = [dead, dead, live.local_addr().unwrap()];
+        let stream = lockattr_tests::soon(first_to_answer(addresses.into_iter())).await.unwrap();
+        assert_eq!(stream.peer_addr().unwrap(), addresses[2]);
+    }
 }

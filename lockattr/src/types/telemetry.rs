@@ -14,51 +14,64 @@ pub struct Site {
     pub template: &'static str,
 }
 
+/// Runs the block with `$metrics` as each version of the crate that is on. A recorder sees only its own.
+macro_rules! record {
+    ($metrics:ident => $block:block) => {
+        #[cfg(feature = "metrics")]
+        {
+            use ::metrics as $metrics;
+            $block
+        }
+        #[cfg(feature = "metrics-0-24")]
+        {
+            use ::metrics_0_24 as $metrics;
+            $block
+        }
+    };
+}
+
 impl Site {
     /// Computed keys have no template, and must not become labels themselves.
     pub(crate) const BUILDER: Self = Self { function: "", template: "(builder)" };
 
     pub(crate) fn acquired(&self, key: &str, waited: Duration) {
         tracing::debug!(key, template = self.template, ?waited, "lock acquired");
-        #[cfg(feature = "metrics")]
-        {
+        record!(metrics => {
             metrics::histogram!("lockattr_wait_seconds", "key" => self.template).record(waited);
             metrics::gauge!("lockattr_held", "key" => self.template).increment(1);
-        }
+        });
     }
 
     pub(crate) fn refused(&self, error: &LockError, waited: Duration) {
         tracing::debug!(key = error.key(), template = self.template, ?waited, %error, "lock not acquired");
-        #[cfg(feature = "metrics")]
-        {
+        record!(metrics => {
             metrics::histogram!("lockattr_wait_seconds", "key" => self.template).record(waited);
-            self.count(Some(error.kind()));
-        }
+            metrics::counter!("lockattr_outcomes_total", "key" => self.template, "outcome" => outcome(Some(error.kind())))
+                .increment(1);
+        });
     }
 
     pub(crate) fn released(&self, key: &str, held: Duration, failure: Option<ErrorKind>) {
         tracing::debug!(key, template = self.template, ?held, ?failure, "lock released");
-        #[cfg(feature = "metrics")]
-        {
+        record!(metrics => {
             metrics::histogram!("lockattr_hold_seconds", "key" => self.template).record(held);
             metrics::gauge!("lockattr_held", "key" => self.template).decrement(1);
-            self.count(failure);
-        }
+            metrics::counter!("lockattr_outcomes_total", "key" => self.template, "outcome" => outcome(failure))
+                .increment(1);
+        });
     }
+}
 
-    #[cfg(feature = "metrics")]
-    fn count(&self, failure: Option<ErrorKind>) {
-        let outcome = match failure {
-            None => "ok",
-            Some(ErrorKind::Busy) => "busy",
-            Some(ErrorKind::Unavailable) => "unavailable",
-            Some(ErrorKind::Config) => "config",
-            Some(ErrorKind::InvalidInput) => "invalid_input",
-            Some(ErrorKind::Deadlock) => "deadlock",
-            Some(ErrorKind::Lost) => "lost",
-            Some(ErrorKind::HeldTooLong) => "held_too_long",
-        };
-        metrics::counter!("lockattr_outcomes_total", "key" => self.template, "outcome" => outcome)
-            .increment(1);
+#[cfg(any(feature = "metrics", feature = "metrics-0-24"))]
+fn outcome(failure: Option<ErrorKind>) -> &'static str {
+    match failure {
+        None => "ok",
+        Some(ErrorKind::Busy) => "busy",
+        Some(ErrorKind::Unavailable) => "unavailable",
+        Some(ErrorKind::Config) => "config",
+        Some(ErrorKind::InvalidInput) => "invalid_input",
+        Some(ErrorKind::Deadlock) => "deadlock",
+        Some(ErrorKind::Lost) => "lost",
+        Some(ErrorKind::HeldTooLong) => "held_too_long",
     }
 }

@@ -7,6 +7,7 @@
 #[cfg(test)]
 mod model_test;
 mod native;
+mod probe;
 mod quorum;
 mod redisson;
 mod transport;
@@ -23,13 +24,12 @@ use quorum::Quorum;
 use redisson::Redisson;
 use transport::Plan;
 
-pub(super) fn open(settings: &Settings, mint: &Arc<Mint>) -> Result<Arc<dyn Backend>> {
-    let lines = Arc::<Lines>::default();
+pub(super) fn open(settings: &mut Settings, mint: &Arc<Mint>) -> Result<Arc<dyn Backend>> {
+    let (lines, mut plans) = (Arc::<Lines>::default(), Plan::all(settings)?);
     if settings.is_quorum {
-        return Ok(Remote::new(Quorum::new(settings, mint, &lines)?, lines, settings, mint));
+        return Ok(Remote::new(Quorum::new(plans, settings, mint, &lines)?, lines, settings, mint));
     }
-    let url = settings.urls.first().ok_or_else(|| LockError::config("there is no URL"))?;
-    let plan = Plan::new(url, settings)?;
+    let plan = plans.pop().ok_or_else(|| LockError::config("there is no URL"))?;
     Ok(match settings.protocol {
         Protocol::Native => {
             Remote::new(Native::new(plan, settings, mint, lines.clone()), lines, settings, mint)

@@ -6,12 +6,12 @@ use std::time::Duration;
 use redis::Value;
 use tokio::time::Instant;
 
-use super::transport::{Net, Plan, Reply, Request, Script, odd_reply};
-use super::wire;
+use super::transport::{Listener, Net, Plan, Request, Script};
+use super::{probe, wire};
 use crate::backend::remote::Lines;
 use crate::backend::remote::store::{Abilities, Batch, Holding, Report, Seized, Sent, Store};
 use crate::backend::{Pending, Settings};
-use crate::types::error::{LockError, Result};
+use crate::types::error::LockError;
 use crate::types::info::LockInfo;
 use crate::types::key::{Key, Prefix};
 use crate::types::options::{Limit, Terms};
@@ -44,7 +44,8 @@ pub(super) struct Native {
 impl Native {
     pub(super) fn new(plan: Plan, settings: &Settings, mint: &Mint, lines: Arc<Lines>) -> Self {
         let epoch = Instant::now();
-        let listener = move |_: &str, message: &str| {
+        let listener = move |push: Option<(&str, &str)>| {
+            let Some((_, message)) = push else { return lines.unsubscribed() };
             if let Some((key, serial, from, span)) = hand_off(message, epoch) {
                 lines.hand_off(key, serial, from, span);
             }
@@ -54,26 +55,22 @@ impl Native {
 
     /// One server of a quorum. Its requests go out even once the vote is decided.
     pub(super) fn voter(plan: Plan, settings: &Settings, mint: &Mint, lines: Arc<Lines>) -> Self {
-        let base: Arc<str> = format!("{}lockattr:freed:", settings.prefix.as_str()).into();
+        let base: Arc<str> = format!("{}lockattr:freed:", settings.prefix().as_str()).into();
         let announcements = Some(base.clone());
-        let listener = move |channel: &str, _: &str| {
-            lines.freed(channel.strip_prefix(&*base).unwrap_or_default())
+        let listener = move |push: Option<(&str, &str)>| match push {
+            Some((channel, _)) => lines.freed(channel.strip_prefix(&*base).unwrap_or_default()),
+            None => lines.unsubscribed(),
         };
         Self { announcements, ..Self::listening(plan, settings, mint, listener) }
     }
 
-    fn listening(
-        plan: Plan,
-        settings: &Settings,
-        mint: &Mint,
-        listener: impl Fn(&str, &str) + Send + Sync + 'static,
-    ) -> Self {
+    fn listening(plan: Plan, settings: &Settings, mint: &Mint, listener: impl Listener) -> Self {
         Self {
             is_replicated: plan.waits_for_replicas(),
             net: plan.open(listener),
             client: mint.client().clone(),
-            prefix: settings.prefix.clone(),
-            channels: format!("{}lockattr:wake:", settings.prefix.as_str()).into(),
+            prefix: settings.prefix(),
+            channels: format!("{}lockattr:wake:", settings.prefix().as_str()).into(),
             announcements: None,
             epoch: Instant::now(),
         }
@@ -81,7 +78,8 @@ impl Native {
 
     pub(super) fn announce(&self, key: &str) {
         if let Some(base) = &self.announcements {
-            self.net.post(Request::command("PUBLISH", &[base, key].concat().into()).arg(""));
+            let request = Request::command("PUBLISH", &[base, key].concat().into()).arg("");
+            self.net.post(request.expecting(|reply| matches!(reply, Value::Int(_))));
         }
     }
 
@@ -117,14 +115,6 @@ fn hand_off(message: &str, epoch: Instant) -> Option<(&str, u64, Instant, Durati
     Some((fields.next()?, serial, from, Duration::from_millis(span)))
 }
 
-fn set_if_free(reply: Reply) -> Result<Seized> {
-    match reply.value {
-        Value::Okay => reply.replicated.map(|()| Seized::Granted),
-        Value::Nil => Ok(Seized::Held(None)),
-        _ => Err(odd_reply()),
-    }
-}
-
 impl Store for Native {
     fn abilities(&self) -> Abilities {
         Abilities { has_queue: true, confirms_grants: self.is_replicated }
@@ -133,26 +123,25 @@ impl Store for Native {
     fn seize(&self, key: &Key, token: &Token, terms: Terms) -> Sent<Seized> {
         if terms.limit != Limit::EXCLUSIVE {
             let request = self.exchanging(key, &wire::one_try(token, terms));
-            return wire::send_tracked(&self.net, request.replicated(), wire::seized);
+            return wire::send_tracked(&self.net, request.replicated(), wire::SEIZED);
         }
         let request = Request::command("SET", key)
             .arg(&token.text)
             .arg("NX")
             .arg("PX")
             .arg(millis(terms.ttl));
-        wire::send_tracked(&self.net, self.for_vote(request).replicated(), set_if_free)
+        wire::send_tracked(&self.net, self.for_vote(request).replicated(), wire::SET)
     }
 
     fn exchange(&self, key: &Key, batch: &Batch) -> Sent<Report> {
-        let mut request = self.exchanging(key, batch).patience(wire::STALLED);
+        let mut request = self.exchanging(key, batch);
         if batch.listens {
             request = request.listening(match &self.announcements {
                 Some(base) => [&**base, key].concat(),
                 None => [&*self.net.beside(key, &self.channels), &self.client].concat(),
             });
         }
-        let asks = batch.asks.len();
-        wire::send_tracked(&self.net, request, move |reply| wire::report(reply.value, asks))
+        wire::exchange(&self.net, request, batch)
     }
 
     fn renew(&self, holding: &Holding, ttl: Duration) -> Pending<bool> {
@@ -166,7 +155,7 @@ impl Store for Native {
         wire::send(
             &self.net,
             request.arg(&token.text).arg(millis(ttl)).replicated().urgent().patience(ttl / 8),
-            wire::confirmed,
+            wire::STATUS,
         )
     }
 
@@ -177,20 +166,20 @@ impl Store for Native {
         } else {
             self.request("release", key).arg(&token.text).arg(millis(keep))
         };
-        wire::send(&self.net, request, wire::confirmed)
+        wire::send(&self.net, request, wire::STATUS)
     }
 
     fn draw_fence(&self, _keys: &[Key]) -> Pending<i64> {
         let counter = format!("{}lockattr:fence", self.prefix.as_str()).into();
-        wire::send(&self.net, Request::script(&FENCE, &counter).replicated(), wire::fence)
+        wire::send(&self.net, Request::script(&FENCE, &counter).replicated(), wire::FENCE)
     }
 
     fn inspect(&self, key: &Key) -> Pending<Option<LockInfo>> {
-        wire::send(&self.net, self.request("inspect", key), wire::info)
+        wire::send(&self.net, self.request("inspect", key), wire::INFO)
     }
 
     fn force_release(&self, key: &Key) -> Pending<bool> {
-        wire::send(&self.net, self.request("force", key).even_if_abandoned(), wire::forced)
+        wire::send(&self.net, self.request("force", key).even_if_abandoned(), wire::FORCED)
     }
 
     fn keys(&self) -> Pending<Vec<Key>> {
@@ -203,11 +192,15 @@ impl Store for Native {
         })
     }
 
+    fn is_deaf(&self) -> bool {
+        self.net.is_deaf()
+    }
+
     fn outage(&self, key: &Key) -> Option<LockError> {
         self.net.outage(key)
     }
 
     fn ping(&self) -> Pending<()> {
-        Box::pin(self.net.clone().ping())
+        Box::pin(probe::ping(self.net.clone(), self.prefix.clone(), "string"))
     }
 }

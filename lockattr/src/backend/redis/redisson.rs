@@ -4,7 +4,7 @@ use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
 use super::transport::{Net, Plan, Request, Script};
-use super::wire;
+use super::{probe, wire};
 use crate::backend::remote::Lines;
 use crate::backend::remote::store::{Abilities, Batch, Holding, Report, Seized, Sent, Store};
 use crate::backend::{Pending, Settings};
@@ -30,7 +30,8 @@ pub(super) struct Redisson {
 impl Redisson {
     pub(super) fn new(plan: Plan, settings: &Settings, lines: Arc<Lines>) -> Self {
         let is_replicated = plan.waits_for_replicas();
-        let net = plan.open(move |channel, _| {
+        let net = plan.open(move |push: Option<(&str, &str)>| {
+            let Some((channel, _)) = push else { return lines.unsubscribed() };
             // The locks `a` and `{a}` share one channel.
             let name = channel.strip_prefix(CHANNEL).unwrap_or_default();
             let unwrapped = name.strip_prefix('{').and_then(|name| name.strip_suffix('}'));
@@ -38,7 +39,7 @@ impl Redisson {
                 lines.freed(key);
             }
         });
-        Self { net, prefix: settings.prefix.clone(), is_replicated }
+        Self { net, prefix: settings.prefix(), is_replicated }
     }
 
     fn request(&self, verb: &'static str, key: &Key) -> Request {
@@ -50,7 +51,7 @@ impl Redisson {
 
     fn draw(&self, key: &str, at_least: i64) -> Pending<i64> {
         let request = self.request("fence", &helper_name(FENCE_COUNTER, key).into());
-        wire::send(&self.net, request.arg(at_least.to_string()).replicated(), wire::fence)
+        wire::send(&self.net, request.arg(at_least.to_string()).replicated(), wire::FENCE)
     }
 }
 
@@ -75,27 +76,25 @@ impl Store for Redisson {
     fn seize(&self, key: &Key, token: &Token, terms: Terms) -> Sent<Seized> {
         let request =
             self.request("exchange", key).arg(wire::steps(&wire::one_try(token, terms), 0));
-        wire::send_tracked(&self.net, request.replicated(), wire::seized)
+        wire::send_tracked(&self.net, request.replicated(), wire::SEIZED)
     }
 
     fn exchange(&self, key: &Key, batch: &Batch) -> Sent<Report> {
-        let mut request =
-            self.request("exchange", key).arg(wire::steps(batch, 0)).patience(wire::STALLED);
+        let mut request = self.request("exchange", key).arg(wire::steps(batch, 0));
         if batch.listens {
             request = request.listening(helper_name(CHANNEL, key));
         }
-        let asks = batch.asks.len();
-        wire::send_tracked(&self.net, request, move |reply| wire::report(reply.value, asks))
+        wire::exchange(&self.net, request, batch)
     }
 
     fn renew(&self, holding: &Holding, ttl: Duration) -> Pending<bool> {
         let request = self.request("renew", &holding.key).arg(&holding.token.text).arg(millis(ttl));
-        wire::send(&self.net, request.replicated().urgent().patience(ttl / 8), wire::confirmed)
+        wire::send(&self.net, request.replicated().urgent().patience(ttl / 8), wire::STATUS)
     }
 
     fn release(&self, holding: &Holding, keep: Duration) -> Pending<bool> {
         let request = self.request("release", &holding.key).arg(&holding.token.text);
-        wire::send(&self.net, request.arg(millis(keep)), wire::confirmed)
+        wire::send(&self.net, request.arg(millis(keep)), wire::STATUS)
     }
 
     fn draw_fence(&self, keys: &[Key]) -> Pending<i64> {
@@ -115,11 +114,11 @@ impl Store for Redisson {
     }
 
     fn inspect(&self, key: &Key) -> Pending<Option<LockInfo>> {
-        wire::send(&self.net, self.request("inspect", key), wire::info)
+        wire::send(&self.net, self.request("inspect", key), wire::INFO)
     }
 
     fn force_release(&self, key: &Key) -> Pending<bool> {
-        wire::send(&self.net, self.request("force", key), wire::forced)
+        wire::send(&self.net, self.request("force", key), wire::FORCED)
     }
 
     fn keys(&self) -> Pending<Vec<Key>> {
@@ -132,11 +131,15 @@ impl Store for Redisson {
         })
     }
 
+    fn is_deaf(&self) -> bool {
+        self.net.is_deaf()
+    }
+
     fn outage(&self, key: &Key) -> Option<LockError> {
         self.net.outage(key)
     }
 
     fn ping(&self) -> Pending<()> {
-        Box::pin(self.net.clone().ping())
+        Box::pin(probe::ping(self.net.clone(), self.prefix.clone(), "hash"))
     }
 }

@@ -19,26 +19,57 @@ use crate::types::time::millis;
 use crate::types::token::Token;
 
 /// A line's request avoids a connection that has been silent for this long.
-pub(super) const STALLED: Duration = Duration::from_millis(150);
+const STALLED: Duration = Duration::from_millis(150);
 
 /// Token, milliseconds left, limit.
 pub(super) type RawHolder = (String, i64, u32);
 
-pub(super) fn send<T: 'static>(
-    net: &Net,
-    request: Request,
-    read: impl FnOnce(Reply) -> Result<T> + Send + 'static,
-) -> Pending<T> {
-    Box::pin(net.send(request).map(|reply| read(reply?)))
+/// The replies that a request can have, and what they mean.
+pub(super) struct Reader<T> {
+    fits: fn(&Value) -> bool,
+    read: fn(Reply) -> Result<T>,
 }
 
-pub(super) fn send_tracked<T: 'static>(
-    net: &Net,
-    request: Request,
-    read: impl FnOnce(Reply) -> Result<T> + Send + 'static,
-) -> Sent<T> {
+pub(super) const SET: Reader<Seized> =
+    Reader { fits: |reply| matches!(reply, Value::Okay | Value::Nil), read: set_if_free };
+pub(super) const SEIZED: Reader<Seized> = Reader { fits: is_report, read: seized };
+pub(super) const STATUS: Reader<bool> =
+    Reader { fits: |reply| matches!(reply, Value::Int(0 | 1)), read: confirmed };
+pub(super) const FORCED: Reader<bool> =
+    Reader { fits: |reply| matches!(reply, Value::Int(-1..=1)), read: forced };
+pub(super) const FENCE: Reader<i64> =
+    Reader { fits: |reply| matches!(reply, Value::Int(1..)), read: fence };
+pub(super) const INFO: Reader<Option<LockInfo>> = Reader { fits: is_info, read: info };
+
+pub(super) fn send<T: 'static>(net: &Net, request: Request, reader: Reader<T>) -> Pending<T> {
+    Box::pin(net.send(request.expecting(reader.fits)).map(move |reply| (reader.read)(reply?)))
+}
+
+pub(super) fn send_tracked<T: 'static>(net: &Net, request: Request, reader: Reader<T>) -> Sent<T> {
     let receipt = Receipt::default();
-    Sent { reply: send(net, request.tracked(&receipt), read), receipt }
+    Sent { reply: send(net, request.tracked(&receipt), reader), receipt }
+}
+
+pub(super) fn exchange(net: &Net, request: Request, batch: &Batch) -> Sent<Report> {
+    let (receipt, asks) = (Receipt::default(), batch.asks.len());
+    let reply = net.send(request.patience(STALLED).tracked(&receipt).expecting(is_report));
+    Sent { reply: Box::pin(reply.map(move |reply| report(reply?.value, asks))), receipt }
+}
+
+fn fields(reply: &Value) -> &[Value] {
+    if let Value::Array(fields) = reply { fields } else { &[] }
+}
+
+fn is_holder(reply: &Value) -> bool {
+    matches!(fields(reply), [Value::BulkString(_), Value::Int(_), Value::Int(_)])
+}
+
+fn is_report(reply: &Value) -> bool {
+    matches!(fields(reply), [Value::BulkString(_), Value::Array(_), Value::Int(_), Value::Int(_), holder] if is_holder(holder))
+}
+
+fn is_info(reply: &Value) -> bool {
+    matches!(fields(reply), [Value::Int(_), Value::Array(holders)] if holders.iter().all(is_holder))
 }
 
 pub(super) fn one_try(token: &Token, terms: Terms) -> Batch {
@@ -88,7 +119,7 @@ pub(super) fn report(value: Value, asks: usize) -> Result<Report> {
 }
 
 /// The reply to `one_try`. A yes counts only once the replicas have it.
-pub(super) fn seized(reply: Reply) -> Result<Seized> {
+fn seized(reply: Reply) -> Result<Seized> {
     let report = report(reply.value, 1)?;
     if report.answers == [Answer::Granted] {
         reply.replicated.map(|()| Seized::Granted)
@@ -97,23 +128,24 @@ pub(super) fn seized(reply: Reply) -> Result<Seized> {
     }
 }
 
+fn set_if_free(reply: Reply) -> Result<Seized> {
+    if reply.value == Value::Okay {
+        reply.replicated.map(|()| Seized::Granted)
+    } else {
+        Ok(Seized::Held(None))
+    }
+}
+
 /// A yes counts only once the replicas have it. A no stands as it is.
-pub(super) fn confirmed(reply: Reply) -> Result<bool> {
-    match reply.value {
-        Value::Int(1) => reply.replicated.map(|()| true),
-        Value::Int(0) => Ok(false),
-        _ => Err(odd_reply()),
-    }
+fn confirmed(reply: Reply) -> Result<bool> {
+    if reply.value == Value::Int(1) { reply.replicated.map(|()| true) } else { Ok(false) }
 }
 
-pub(super) fn fence(reply: Reply) -> Result<i64> {
-    match reply.value {
-        Value::Int(fence @ 1..) => reply.replicated.map(|()| fence),
-        _ => Err(odd_reply()),
-    }
+fn fence(reply: Reply) -> Result<i64> {
+    reply.replicated.and_then(|()| parse(reply.value))
 }
 
-pub(super) fn info(reply: Reply) -> Result<Option<LockInfo>> {
+fn info(reply: Reply) -> Result<Option<LockInfo>> {
     let (waiters, holders): (usize, Vec<Value>) = parse(reply.value)?;
     let holders =
         holders.into_iter().map(|raw| parse(raw).map(holder)).collect::<Result<Vec<_>>>()?;
@@ -124,7 +156,7 @@ pub(super) fn info(reply: Reply) -> Result<Option<LockInfo>> {
     }))
 }
 
-pub(super) fn forced(reply: Reply) -> Result<bool> {
+fn forced(reply: Reply) -> Result<bool> {
     if reply.value == Value::Int(-1) {
         return Err(LockError::invalid(
             "the key holds data or another library's lock, so it was left alone",
@@ -143,8 +175,7 @@ pub(super) async fn lock_keys(
     let mut found = Vec::new();
     let mut scan = net.scan(prefix, redis_type).await?;
     while let Some(page) = scan.next_page().await? {
-        let verdicts =
-            try_join_all(page.iter().map(|key| send(net, is_lock(key), confirmed))).await?;
+        let verdicts = try_join_all(page.iter().map(|key| send(net, is_lock(key), STATUS))).await?;
         found.extend(
             page.into_iter().zip(verdicts).filter(|(_, is_lock)| *is_lock).map(|(key, _)| key),
         );

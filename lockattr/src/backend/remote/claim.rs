@@ -133,6 +133,10 @@ impl Release {
 
     fn finish(&mut self, outcome: &Result<bool>) {
         let claim = &mut self.claim;
+        // No wake-up will tell this client's own waiters.
+        if claim.remote.store.is_deaf() {
+            claim.remote.lines.change(&claim.holding.key, |line| line.poll(Instant::now()));
+        }
         match outcome {
             Ok(_) if claim.doubt.is_none() => claim.is_ended = true,
             Ok(_) => claim.owe(None, |debt| debt),

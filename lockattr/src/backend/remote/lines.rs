@@ -1,6 +1,6 @@
 //! One client's lines, by key. Wake-ups from the server arrive here.
 
-use std::collections::HashMap;
+use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
@@ -13,7 +13,7 @@ use crate::types::locked;
 
 /// Each line has the bell of its driver, which alone removes it.
 #[derive(Default)]
-pub(crate) struct Lines(Mutex<HashMap<Key, (Box<Line>, Arc<Notify>)>>);
+pub(crate) struct Lines(Mutex<BTreeMap<Key, (Box<Line>, Arc<Notify>)>>);
 
 impl Lines {
     /// The server has granted the key to the place with this serial, for `span` after `from`.
@@ -25,6 +25,15 @@ impl Lines {
     /// The key was released on a server that keeps no queue.
     pub(crate) fn freed(&self, key: &str) {
         self.change(key, |line| line.freed(Instant::now()));
+    }
+
+    /// A connection has ended, and its subscriptions with it. Each line's next request makes its own again.
+    pub(crate) fn unsubscribed(&self) {
+        let now = Instant::now();
+        for (line, bell) in locked(&self.0).values_mut() {
+            line.poll(now);
+            bell.notify_one();
+        }
     }
 
     /// Also gives the bell of a line that is new, and needs a driver.
@@ -72,9 +81,6 @@ impl Lines {
         let result = turn(&mut lines.get_mut(key)?.0, count);
         if result.is_none() {
             lines.remove(key);
-            if lines.capacity() > 4 * lines.len() + 64 {
-                lines.shrink_to_fit();
-            }
         }
         result
     }

@@ -20,7 +20,7 @@ mod lines;
 pub(super) mod store;
 
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
-use std::sync::{Arc, Mutex, Once};
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use futures_util::future::BoxFuture;
@@ -53,7 +53,6 @@ pub(super) struct Remote {
     /// Releases that are on callers' connections.
     releasing: AtomicUsize,
     hasty: claim::Hasty,
-    warmed: Once,
 }
 
 /// Covers clocks that run at different rates, and a server's rounding to milliseconds.
@@ -79,13 +78,12 @@ impl Remote {
             store: Box::new(store),
             lines,
             mint: mint.clone(),
-            prefix: settings.prefix.clone(),
+            prefix: settings.prefix(),
             io_timeout: settings.io_timeout,
             origin: Instant::now(),
             round_trip: Mutex::default(),
             releasing: AtomicUsize::new(0),
             hasty: claim::Hasty::default(),
-            warmed: Once::new(),
         })
     }
 
@@ -126,9 +124,8 @@ impl Remote {
         *locked(&self.round_trip)
     }
 
-    /// Opens the background thread's connections ahead of need: a password may have changed by the
-    /// first renewal, and the first waiter should not pay for a handshake.
-    fn warm(self: &Arc<Self>) -> impl Future<Output = Result<()>> + use<> {
+    /// Renewals and waiting use the connections of that thread.
+    fn ping_in_background(self: &Arc<Self>) -> impl Future<Output = Result<()>> + use<> {
         let (remote, (send, outcome)) = (self.clone(), tokio::sync::oneshot::channel());
         env::spawn_background(
             async move { drop(send.send(retry::once(|| remote.store.ping()).await)) },
@@ -147,7 +144,6 @@ impl Backend for Remote {
     }
 
     fn acquire(self: Arc<Self>, bid: Bid) -> Pending<Grant> {
-        self.warmed.call_once(|| drop(self.warm()));
         Box::pin(bidding::acquire(self, bid))
     }
 
@@ -185,8 +181,7 @@ impl Backend for Remote {
     fn ping(self: Arc<Self>) -> Pending<()> {
         Box::pin(async move {
             env::start_background()?;
-            self.warmed.call_once(|| ());
-            tokio::try_join!(biased; self.store.ping(), self.warm()).map(drop)
+            tokio::try_join!(biased; self.store.ping(), self.ping_in_background()).map(drop)
         })
     }
 

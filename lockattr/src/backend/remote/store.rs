@@ -50,6 +50,9 @@ pub(crate) trait Store: Send + Sync {
         None
     }
 
+    /// Whether wake-ups are known not to arrive.
+    fn is_deaf(&self) -> bool;
+
     /// Whether any clean-up of its own is through.
     fn is_settled(&self) -> bool {
         true

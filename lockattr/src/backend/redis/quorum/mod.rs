@@ -36,9 +36,14 @@ pub(super) struct Quorum {
 }
 
 impl Quorum {
-    pub(super) fn new(settings: &Settings, mint: &Arc<Mint>, lines: &Arc<Lines>) -> Result<Self> {
+    pub(super) fn new(
+        plans: Vec<Plan>,
+        settings: &Settings,
+        mint: &Arc<Mint>,
+        lines: &Arc<Lines>,
+    ) -> Result<Self> {
         let voter = |plan| Native::voter(plan, settings, mint, lines.clone());
-        let servers: Arc<[Native]> = independent(settings)?.into_iter().map(voter).collect();
+        let servers: Arc<[Native]> = independent(plans, settings)?.into_iter().map(voter).collect();
         let cleaner = |server: &Native| Remote::new(server.clone(), Arc::default(), settings, mint);
         let trails = Trails::new(servers.iter().map(cleaner).collect());
         Ok(Self { teller: Arc::new(Teller::new(servers.len())), servers, trails })
@@ -89,7 +94,7 @@ impl Quorum {
     }
 }
 
-fn independent(settings: &Settings) -> Result<Vec<Plan>> {
+fn independent(plans: Vec<Plan>, settings: &Settings) -> Result<Vec<Plan>> {
     if settings.replicas.is_some_and(|replicas| replicas > 0)
         || settings.protocol != Protocol::Native
     {
@@ -97,8 +102,7 @@ fn independent(settings: &Settings) -> Result<Vec<Plan>> {
             "a quorum supports neither `replicas` nor Protocol::Redisson",
         ));
     }
-    let plans =
-        settings.urls.iter().map(|url| Plan::new(url, settings)).collect::<Result<Vec<_>>>()?;
+
     let servers = plans.iter().map(Plan::single_server).collect::<Option<Vec<_>>>();
     let mut servers = servers
         .ok_or_else(|| LockError::config("each URL of a quorum must be one Redis server"))?;
@@ -275,6 +279,10 @@ impl Store for Quorum {
 
     fn ping(&self) -> Pending<()> {
         self.gather(Native::ping, drop)
+    }
+
+    fn is_deaf(&self) -> bool {
+        self.servers.iter().any(Native::is_deaf)
     }
 
     fn is_settled(&self) -> bool {

@@ -31,10 +31,14 @@ local function holder()
   return { owner, call('pttl', key), 1 }
 end
 
-local function free()
-  call('del', key)
+local function wake()
   redis.pcall(sharded and 'spublish' or 'publish', ARGV[2], '0')
   return 1
+end
+
+local function free()
+  call('del', key)
+  return wake()
 end
 
 -- A renewal never shortens a lease, because it may arrive after a later one.
@@ -47,11 +51,12 @@ local function release(token, keep)
   if not holds(token) then return 0 end
   if keep == '0' then return free() end
   -- First, because a server over maxmemory lets a script finish once it has written.
-  call('pexpire', key, '1000')
+  call('pexpire', key, string.format('%d', tonumber(keep) + 1000))
   call('hset', key, (token:gsub('^lockattr1:%x+:', '%00')), '1')
   call('hdel', key, token)
   call('pexpire', key, keep)
-  return 1
+  -- Waiters sleep for the time left that they last saw, and must see the new one.
+  return wake()
 end
 
 -- ARGV: token, and the time to keep it or its ttl.
@@ -65,14 +70,11 @@ if verb == 'exchange' then
   for token, ttl in ARGV[4]:gmatch('\nacquire ([^ ]+) (%d+)') do
     local is_granted = call('pttl', key) == -2 or holds(token)
     if is_granted then
+      -- Before the key exists, so that if it is refused, nothing is left that never expires.
+      extend(ttl)
       -- The count is set, never raised, so that a resend is harmless.
       call('hset', key, token, '1')
-      local expiry = redis.pcall('pexpire', key, string.format('%d', math.max(call('pttl', key), tonumber(ttl))))
-      if type(expiry) == 'table' then
-        -- As under an ACL that lacks the command. The key would never expire.
-        call('hdel', key, token)
-        error(expiry.err)
-      end
+      extend(ttl)
     end
     answers = answers .. (is_granted and 'g' or 'r')
   end

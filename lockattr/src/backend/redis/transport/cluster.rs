@@ -25,7 +25,7 @@ use crate::env;
 use crate::types::error::{LockError, Result};
 use crate::types::locked;
 
-/// The least and the most time between two readings of the slot map.
+/// The least and the most time between two readings of the slot map, while the client is in use.
 const REFRESH: [Duration; 2] = [Duration::from_millis(50), Duration::from_millis(500)];
 
 /// How long one node has to give the map before all are asked.
@@ -50,6 +50,10 @@ struct View {
     moved: HashMap<u16, Arc<Node>>,
     names: HashMap<u16, Arc<str>>,
     failure: Option<LockError>,
+    /// A key has been routed since `ranges` was read.
+    is_used: bool,
+    /// Nothing reads the map until a key is routed.
+    is_resting: bool,
 }
 
 struct Shard {
@@ -92,7 +96,7 @@ impl Cluster {
         })
     }
 
-    async fn ask(&self, node: &Node) -> Result<Vec<Shard>> {
+    async fn ask(&self, node: &Arc<Node>) -> Result<Vec<Shard>> {
         let request = |what: &str| Request::command("CLUSTER", &what.into());
         let ranges: Vec<Vec<Value>> = node.ask(request("SLOTS")).await?;
         // `SLOTS` lists a dead replica until the cluster agrees that it has failed.
@@ -207,18 +211,38 @@ impl Cluster {
 }
 
 /// Ends with the client.
-async fn watch(topology: Weak<Cluster>, stale: Arc<Notify>) {
-    while let Some(topology) = topology.upgrade() {
+async fn watch(weak: Weak<Cluster>, stale: Arc<Notify>) {
+    while let Some(topology) = weak.upgrade() {
         topology.refresh().await;
         drop(topology);
         sleep(REFRESH[0]).await;
-        let _ = timeout(REFRESH[1], stale.notified()).await;
+        if timeout(REFRESH[1], stale.notified()).await.is_err() && comes_to_rest(&weak) {
+            stale.notified().await;
+        }
+    }
+}
+
+fn comes_to_rest(cluster: &Weak<Cluster>) -> bool {
+    cluster.upgrade().is_some_and(|cluster| {
+        let mut view = locked(&cluster.view);
+        view.is_resting = !std::mem::take(&mut view.is_used);
+        view.is_resting
+    })
+}
+
+impl Drop for Cluster {
+    fn drop(&mut self) {
+        self.stale.notify_one();
     }
 }
 
 impl Topology for Arc<Cluster> {
     fn route(&self, key: &str) -> Option<Arc<Node>> {
-        let (slot, view) = (slot::of(key), locked(&self.view));
+        let (slot, mut view) = (slot::of(key), locked(&self.view));
+        view.is_used = true;
+        if std::mem::take(&mut view.is_resting) {
+            self.suspect();
+        }
         let range = view.ranges.get(view.ranges.partition_point(|(_, last, _)| *last < slot));
         let owner = range.filter(|(first, ..)| *first <= slot).map(|(.., owner)| owner);
         view.moved.get(&slot).or(owner).cloned()
@@ -234,6 +258,7 @@ impl Topology for Arc<Cluster> {
     fn discover(&self) -> BoxFuture<'_, Result<()>> {
         Box::pin(async {
             env::start_background()?;
+            self.route("");
             let refreshed = pin!(self.refreshed.notified());
             self.started.call_once(|| {
                 env::spawn_background(watch(Arc::downgrade(self), self.stale.clone()))
@@ -265,6 +290,13 @@ impl Topology for Arc<Cluster> {
             view.moved.insert(slot::of(key), node.clone());
         }
         Ok(node)
+    }
+
+    fn one_on_each(&self, base: &str) -> Vec<String> {
+        let view = locked(&self.view);
+        let slots: BTreeMap<_, _> =
+            view.ranges.iter().map(|(first, _, owner)| (owner.address(), *first)).collect();
+        slots.into_values().map(|slot| slot::name_in(slot, base)).collect()
     }
 
     /// One client has one `base`, so the slot alone finds a name again.

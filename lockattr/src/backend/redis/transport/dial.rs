@@ -1,95 +1,200 @@
-//! Opens a connection.
+//! Opens a connection, and finds out what kind of server is at the other end.
+//!
+//! It asks for RESP3, which carries wake-ups beside replies. A server that refuses `HELLO`, or a
+//! proxy that hangs up on it, is dialled again and spoken to in RESP2.
 
 use std::sync::atomic::Ordering;
-use std::time::Duration;
 
 use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 use redis::aio::{AsyncPushSender, MultiplexedConnection};
-use redis::io::tcp::TcpSettings;
-use redis::io::tcp::socket2::TcpKeepalive;
 use redis::{
-    AsyncConnectionConfig, ConnectionAddr, ConnectionInfo, InfoDict, IntoConnectionInfo,
-    RedisResult,
+    AsyncConnectionConfig, InfoDict, ProtocolVersion, RedisConnectionInfo, RedisError, RedisResult,
 };
+use tokio::io::{AsyncRead, AsyncWrite};
 
-use super::failure;
+use super::failure::{self, Greeting};
 use super::node::Server;
 use super::url::Address;
+use crate::backend::Credentials;
 use crate::env;
-use crate::types::error::Result;
+use crate::types::error::{ErrorKind, Result};
 
-/// Stops a firewall from silently dropping an idle connection.
-const KEEPALIVE: TcpKeepalive = TcpKeepalive::new().with_time(Duration::from_secs(30));
+trait Stream: AsyncRead + AsyncWrite + Send + Unpin {}
+impl<T: AsyncRead + AsyncWrite + Send + Unpin> Stream for T {}
 
-/// A connection, and the future that must be polled for it to work.
-type Connected = (MultiplexedConnection, BoxFuture<'static, ()>);
-
-pub(super) async fn connect(server: &Server, pushes: impl AsyncPushSender) -> Result<Connected> {
-    let config = AsyncConnectionConfig::new()
-        .set_connection_timeout(None)
-        .set_response_timeout(None)
-        .set_push_sender(pushes);
-    let explain = |error| failure::from_connecting(&server.name, &error);
-    let client = match (&server.address, &*server.context) {
-        #[cfg(feature = "tls")]
-        (Address::Tcp(host, port), super::plan::Context { tls: Some(certificates), .. }) => {
-            let target = ConnectionAddr::TcpTls {
-                host: host.clone(),
-                port: *port,
-                insecure: false,
-                tls_params: None,
-            };
-            super::tls::client(certificates, info(server, target).map_err(explain)?)?
-        }
-        (Address::Tcp(host, port), _) => {
-            return tcp(server, host, *port, config).await.map_err(explain);
-        }
-        (Address::Unix(path), _) => info(server, ConnectionAddr::Unix(path.into()))
-            .and_then(redis::Client::open)
-            .map_err(explain)?,
-    };
-    // The redis crate drives these in a task of its own.
-    let connection = client.get_multiplexed_async_connection_with_config(&config).await;
-    Ok((connection.map_err(explain)?, std::future::ready(()).boxed()))
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Dialect {
+    Resp3,
+    /// It answers a command that it lacks with an error.
+    Resp2,
+    /// RESP2, from what may be a proxy that hangs up on a command that it lacks.
+    Terse,
 }
 
-async fn tcp(
+pub(super) struct Connection {
+    pub(super) redis: MultiplexedConnection,
+    /// It must be polled for the connection to work.
+    pub(super) driver: BoxFuture<'static, ()>,
+    pub(super) dialect: Dialect,
+    /// What it logged in with.
+    pub(super) credentials: Option<Credentials>,
+}
+
+pub(super) async fn connect(
     server: &Server,
-    host: &str,
-    port: u16,
-    config: AsyncConnectionConfig,
-) -> RedisResult<Connected> {
-    let stream = env::connect(host, port).await?;
-    let (connection, driver) =
-        MultiplexedConnection::new_with_config(&server.context.login, stream, config).await?;
-    Ok((connection, driver.boxed()))
+    pushes: impl AsyncPushSender + Clone,
+) -> Result<Connection> {
+    let Some(provider) = &server.context.provider else {
+        return log_in(server, server.context.credentials.as_ref(), pushes).await;
+    };
+    let credentials = provider.credentials().await?;
+    match log_in(server, Some(&credentials), pushes.clone()).await {
+        Err(error) if error.kind() == ErrorKind::Config => {
+            provider.forget(&credentials);
+            log_in(server, Some(&provider.credentials().await?), pushes).await
+        }
+        first => first,
+    }
 }
 
-fn info(server: &Server, target: ConnectionAddr) -> RedisResult<ConnectionInfo> {
-    let tcp = TcpSettings::default().set_nodelay(true).set_keepalive(KEEPALIVE);
-    Ok(target
-        .into_connection_info()?
-        .set_tcp_settings(tcp)
-        .set_redis_settings(server.context.login.clone()))
+async fn log_in(
+    server: &Server,
+    credentials: Option<&Credentials>,
+    pushes: impl AsyncPushSender,
+) -> Result<Connection> {
+    let explain = |error: RedisError| failure::from_connecting(&server.name, &error);
+    let config =
+        || AsyncConnectionConfig::new().set_connection_timeout(None).set_response_timeout(None);
+    let plain = || RedisConnectionInfo::default().set_skip_set_lib_name();
+    let user = credentials
+        .map(|credentials| &*credentials.user)
+        .filter(|user| !["", "default"].contains(user));
+
+    let mut dialect = Dialect::Terse;
+    if !server.context.is_resp2 {
+        let mut hello = plain().set_protocol(ProtocolVersion::RESP3);
+        if let Some(credentials) = credentials {
+            hello =
+                hello.set_username(user.unwrap_or("default")).set_password(&credentials.password);
+        }
+        let stream = open(server).await.map_err(explain)?;
+        match MultiplexedConnection::new_with_config(
+            &hello,
+            stream,
+            config().set_push_sender(pushes),
+        )
+        .await
+        {
+            Ok((redis, driver)) => {
+                let connection = Connection {
+                    redis,
+                    driver: driver.boxed(),
+                    dialect: Dialect::Resp3,
+                    credentials: credentials.cloned(),
+                };
+                return connection.prepare(server, redis::pipe()).await.map_err(explain);
+            }
+            Err(error) => match failure::of_hello(&error) {
+                Greeting::Unknown => dialect = Dialect::Resp2,
+                Greeting::HungUp => {}
+                Greeting::Failed => return Err(explain(error)),
+            },
+        }
+    }
+    let stream = open(server).await.map_err(explain)?;
+    let (redis, driver) = MultiplexedConnection::new_with_config(&plain(), stream, config())
+        .await
+        .map_err(explain)?;
+    let mut first = redis::pipe();
+    match credentials {
+        Some(credentials) => first.cmd("AUTH").arg(user).arg(&credentials.password),
+        // A server that is going down hangs up too, and must not pass for connected.
+        None => first.cmd("PING"),
+    };
+    Connection { redis, driver: driver.boxed(), dialect, credentials: credentials.cloned() }
+        .prepare(server, first)
+        .await
+        .map_err(explain)
 }
 
-/// Asks each server once, and warns once for each client. A user who may not run `INFO` goes unwarned.
-pub(super) async fn warn_of_eviction(server: &Server, mut connection: MultiplexedConnection) {
+async fn open(server: &Server) -> RedisResult<Box<dyn Stream>> {
+    match &server.address {
+        Address::Tcp(host, port) => {
+            let stream = env::connect(host, *port).await?;
+            #[cfg(feature = "tls")]
+            if let Some(tls) = &server.context.tls {
+                return Ok(Box::new(tls.connect(host, stream).await?));
+            }
+            Ok(Box::new(stream))
+        }
+        #[cfg(unix)]
+        Address::Unix(path) => Ok(Box::new(tokio::net::UnixStream::connect(path).await?)),
+        #[cfg(not(unix))]
+        Address::Unix(_) => {
+            Err((redis::ErrorKind::InvalidClientConfig, "this system has no Unix sockets").into())
+        }
+    }
+}
+
+impl Connection {
+    /// Sends `first`, selects the database, and looks at the eviction policy.
+    async fn prepare(mut self, server: &Server, mut first: redis::Pipeline) -> RedisResult<Self> {
+        if server.context.database != 0 {
+            first.cmd("SELECT").arg(server.context.database);
+        }
+        let (mut redis, is_terse) = (self.redis.clone(), self.dialect == Dialect::Terse);
+        let preparing = async move {
+            if !first.is_empty() {
+                for reply in redis.send_packed_commands(&first, 0, first.len()).await? {
+                    match reply.extract_error() {
+                        // The user lacks `PING`, but the server is there.
+                        Err(error)
+                            if error.code() == Some("NOPERM")
+                                && error.to_string().contains("'ping'") => {}
+                        reply => drop(reply?),
+                    }
+                }
+            }
+            if is_terse { Ok(()) } else { warn_of_eviction(server, redis).await }
+        };
+        tokio::select! {
+            biased;
+            prepared = preparing => prepared?,
+            () = &mut self.driver => return Err(std::io::Error::from(std::io::ErrorKind::ConnectionAborted).into()),
+        }
+        Ok(self)
+    }
+}
+
+/// `None` if the server refuses, as it does a user who may not run `INFO`.
+pub(super) async fn info(
+    mut redis: MultiplexedConnection,
+    section: &str,
+) -> RedisResult<Option<String>> {
+    match redis::cmd("INFO").arg(section).query_async(&mut redis).await {
+        Ok(redis::Value::BulkString(text)) => Ok(String::from_utf8(text).ok()),
+        Ok(redis::Value::VerbatimString { text, .. }) => Ok(Some(text)),
+        Ok(_) => Err(std::io::Error::other("it gave a reply of an unexpected shape").into()),
+        Err(error) if error.code().is_some() => Ok(None),
+        Err(error) => Err(error),
+    }
+}
+
+/// Asks each server once, and warns once for each client.
+async fn warn_of_eviction(server: &Server, redis: MultiplexedConnection) -> RedisResult<()> {
     let warned = &server.context.eviction_warned;
     if !warned.load(Ordering::Relaxed)
         && !server.eviction_checked.swap(true, Ordering::Relaxed)
-        && let Ok(info) =
-            redis::cmd("INFO").arg("memory").query_async::<InfoDict>(&mut connection).await
-        && let Some(policy) =
-            info.get::<String>("maxmemory_policy").filter(|policy| policy != "noeviction")
+        && let Some(info) = info(redis, "memory").await?
+        && let Some(policy) = InfoDict::new(&info)
+            .get::<String>("maxmemory_policy")
+            .filter(|policy| policy != "noeviction")
         && !warned.swap(true, Ordering::Relaxed)
     {
         let server = server.name.clone();
-        env::report(move || {
-            let advice =
-                "Redis may evict locks when it is full; set maxmemory-policy to noeviction";
-            tracing::warn!(server, policy, "{advice}");
-        });
+        let advice = "Redis may evict locks when it is full; set maxmemory-policy to noeviction";
+        env::report(move || tracing::warn!(server, policy, "{advice}"));
     }
+    Ok(())
 }

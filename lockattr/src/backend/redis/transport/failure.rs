@@ -30,14 +30,18 @@ impl Failure {
     }
 }
 
-/// Errors from inside a script all have the code `ERR` on some versions, so the text decides.
+/// States of one server, which the next connection to its address may not meet: it may have been
+/// replaced. Errors from inside a script all have the code `ERR` on some versions, so the text decides.
+const STATES: [&str; 7] =
+    ["READONLY", "LOADING", "MASTERDOWN", "BUSY ", "NOREPLICAS", "MISCONF", "CLUSTERDOWN"];
+
 const REFUSALS: [&str; 9] = [
     "NOPERM",
-    "NOAUTH",
     "ACL failure",
     "user executing the script",
     "no permissions",
     "unknown command",
+    "unsupported command",
     "cluster support disabled",
     "No such master",
     "CROSSSLOT",
@@ -49,38 +53,85 @@ pub(super) fn from_reply(address: &str, error: &ServerError) -> Result<Detour> {
     if let ("MOVED" | "ASK", Some((_slot, to))) = (code, details.split_once(' ')) {
         return Ok(Detour::Redirect { to: to.into(), for_good: code == "MOVED" });
     }
-    let text = format!("{address} answered: {code} {details}");
-    if text.contains("READONLY") {
+    // An unknown command is quoted with its arguments, which can be a whole script.
+    let text = format!(
+        "{address} answered: {code} {}",
+        details.split(", with args").next().unwrap_or_default()
+    );
+    if REFUSALS.iter().any(|refusal| text.contains(refusal)) {
+        Err(LockError::config(text))
+    } else if text.contains("READONLY") {
         Ok(Detour::Reconnect(LockError::unavailable(format!(
             "{address} is a replica, and locks need the primary"
         ))))
-    } else if REFUSALS.iter().any(|refusal| text.contains(refusal)) {
-        Err(LockError::config(text))
+    } else if STATES.iter().any(|state| text.contains(state)) {
+        Ok(Detour::Reconnect(LockError::unavailable(text)))
+    } else if matches!(code, "NOAUTH" | "WRONGPASS") {
+        // The connection's log-in has expired.
+        Ok(Detour::Reconnect(LockError::config(text)))
     } else {
         Err(LockError::unavailable(text))
     }
 }
 
+/// Servers and proxies each have their own words for keys that are not on one shard.
+pub(super) fn is_about_slots(error: &ServerError) -> bool {
+    let text = format!("{} {}", error.code(), error.details().unwrap_or_default()).to_lowercase();
+    ["slot", "shard", "same node"].iter().any(|word| text.contains(word))
+}
+
+/// How a `HELLO` went wrong.
+pub(super) enum Greeting {
+    Unknown,
+    HungUp,
+    Failed,
+}
+
+fn says(error: &RedisError, words: &[&str]) -> bool {
+    let text = error.to_string();
+    words.iter().any(|word| text.contains(word))
+}
+
+fn is_about_tls(error: &RedisError) -> bool {
+    says(error, &["ertificate", "fatal alert", "corrupt message"])
+}
+
+pub(super) fn of_hello(error: &RedisError) -> Greeting {
+    if error.is_io_error() {
+        return if is_about_tls(error) { Greeting::Failed } else { Greeting::HungUp };
+    }
+    let words =
+        ["unknown command", "Unknown command", "unsupported command", "NOPROTO", "invalid request"];
+    if error.kind() == RedisKind::RESP3NotSupported || says(error, &words) {
+        Greeting::Unknown
+    } else {
+        Greeting::Failed
+    }
+}
+
 /// A server can echo the log-in in its error, so none of its words are passed on.
 pub(super) fn from_connecting(address: &str, error: &RedisError) -> LockError {
-    let text = error.to_string();
-    let says = |words: &[&str]| words.iter().any(|word| text.contains(word));
+    let says = |words| says(error, words);
     let refusal = if error.is_io_error() {
-        if !says(&["ertificate", "fatal alert", "corrupt message"]) {
-            return LockError::unavailable(format!("cannot connect to {address}: {text}"));
+        if !is_about_tls(error) {
+            return LockError::unavailable(format!("cannot connect to {address}: {error}"));
         }
-        format!("failed the TLS handshake: {text}")
-    } else if error.kind() == RedisKind::RESP3NotSupported || says(&["unknown command", "NOPROTO"])
+        format!("failed the TLS handshake: {error}")
+    } else if let Some(state) =
+        STATES.iter().map(|state| state.trim()).find(|state| error.code() == Some(state))
     {
-        "does not know HELLO 3: lockattr needs Redis 6.2 or later, or Valkey".into()
+        return LockError::unavailable(format!("{address} is not ready: it answered {state}"));
     } else if error.code() == Some("NOAUTH") {
         "needs a password".into()
-    } else if error.kind() == RedisKind::AuthenticationFailed || says(&["WRONGPASS", "AUTH"]) {
-        "refused the user name or password".into()
-    } else if says(&["switch database"]) {
+    } else if error.kind() == RedisKind::AuthenticationFailed
+        || says(&["WRONGPASS", "AUTH", "auth", "password"])
+    {
+        "refused the user name or password; in a URL, a password alone is written `:password@`"
+            .into()
+    } else if says(&["DB index", "SELECT", "select"]) {
         "refused the database number".into()
     } else if error.kind() == RedisKind::InvalidClientConfig {
-        format!("cannot be used: {text}")
+        format!("cannot be used: {error}")
     } else if error.code() == Some("DENIED") {
         "is in protected mode".into()
     } else {

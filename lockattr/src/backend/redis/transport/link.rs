@@ -1,43 +1,37 @@
-//! One connection, and the task that feeds it.
+//! One task with a connection to one server.
 //!
 //! The task sends whatever has queued up as one batch. A lone request leaves at once, and
 //! concurrent ones share a write. A link never reconnects: once it fails, its node opens another.
 
-use std::collections::{HashSet, VecDeque};
-use std::pin::pin;
+use std::collections::HashSet;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use futures_util::stream::{FuturesOrdered, StreamExt};
-use redis::aio::{AsyncPushSender, MultiplexedConnection};
 use redis::{PushInfo, PushKind, Value};
 use tokio::runtime::Handle;
 use tokio::sync::Notify;
-use tokio::time::{Instant, sleep, sleep_until, timeout};
+use tokio::time::{Instant, sleep_until, timeout};
 
-use super::batch::{Batch, Job, Session};
-use super::dial;
+use super::batch::Job;
+use super::dial::{self, Connection};
 use super::failure::Detour;
+use super::feed::feed;
 use super::mailbox::Mailbox;
 use super::node::Server;
-use super::plan::Acks;
+use super::session::Session;
 use crate::env;
 use crate::types::error::{LockError, Result};
 use crate::types::locked;
-
-/// Enough to keep both ends busy. Beyond it, requests wait and so form larger batches.
-const MAX_IN_FLIGHT: usize = 4;
-/// Nothing ever unsubscribes. A link with this many channels makes way for a new one.
-const MAX_CHANNELS: usize = 32_768;
 
 /// Dropping it retires the connection, which still finishes what it was given.
 pub(super) struct Link(Arc<Status>);
 
 pub(super) struct Status {
-    mailbox: Mailbox,
+    pub(super) mailbox: Mailbox,
     pulse: Mutex<Pulse>,
+    /// Nothing unsubscribes, but no connection lasts long.
     pub(super) channels: Mutex<HashSet<String>>,
-    closed: Notify,
+    pub(super) closed: Notify,
 }
 
 struct Pulse {
@@ -107,38 +101,38 @@ impl Drop for Running {
     }
 }
 
+impl Status {
+    pub(super) fn set_silent_since(&self, since: Option<Instant>) {
+        locked(&self.pulse).silent_since = since;
+    }
+
+    /// One slow reply says little of the next.
+    pub(super) fn took(&self, took: Duration) {
+        let round_trip = &mut locked(&self.pulse).round_trip;
+        *round_trip = Some(round_trip.map_or(took, |old| (old * 7 + took) / 8));
+    }
+}
+
 async fn run(server: Arc<Server>, running: Running, waits: bool, dial_at: Instant) {
-    let (status, limit) = (&running.0, server.context.connect_timeout);
+    let status = &running.0;
     if dial_at > Instant::now() {
         sleep_until(dial_at).await;
     }
-    let unanswered =
-        |cause| LockError::unavailable(format!("cannot connect to {}: {cause}", server.name));
-    let connection: Result<_> = tokio::select! {
+    let mut next = tokio::select! {
         biased;
-        connection = timeout(limit, dial::connect(&server, pushes(&server, status))) => {
-            connection.unwrap_or_else(|_| Err(unanswered(format!("no answer within {limit:?}"))))
-        }
-        () = status.closed.notified() => Err(unanswered("no answer yet".into())),
+        connection = dial(&server, status) => connection,
+        () = status.closed.notified() => Err(unanswered(&server, "no answer yet")),
     };
-    *locked(&server.outage) = connection.as_ref().err().cloned();
-    let was_connected = connection.is_ok();
-    let mut unsent = Vec::new();
-    let error = match connection {
-        Ok((connection, driver)) => {
-            locked(&status.pulse).round_trip = Some(dial_at.elapsed() / 2);
-            let driving = async {
-                driver.await;
-                // `feed` hears of the end, and has jobs to answer.
-                std::future::pending().await
-            };
-            tokio::select! {
-                biased;
-                error = feed(&server, status, connection, &mut unsent, waits) => error,
-                never = driving => never,
-            }
+    *locked(&server.outage) = next.as_ref().err().cloned();
+    let (was_connected, mut unsent) = (next.is_ok(), Vec::new());
+    if was_connected {
+        status.took(dial_at.elapsed() / 2);
+    }
+    let error = loop {
+        match next {
+            Ok(connection) => next = serve(&server, status, connection, &mut unsent, waits).await,
+            Err(error) => break error,
         }
-        Err(error) => error,
     };
     for job in unsent.into_iter().chain(status.mailbox.drain()) {
         if was_connected {
@@ -149,139 +143,58 @@ async fn run(server: Arc<Server>, running: Running, waits: bool, dial_at: Instan
     }
 }
 
-fn pushes(server: &Server, status: &Arc<Status>) -> impl AsyncPushSender {
-    let (context, status) = (server.context.clone(), status.clone());
-    move |push: PushInfo| {
+/// One connection's life.
+async fn serve(
+    server: &Arc<Server>,
+    status: &Arc<Status>,
+    connection: Connection,
+    unsent: &mut Vec<Job>,
+    waits: bool,
+) -> Result<Connection> {
+    let Connection { redis, driver, dialect, credentials } = connection;
+    let mut session = Session::new(server.clone(), status.clone(), dialect);
+    let driving = async {
+        driver.await;
+        // `feed` has jobs to answer.
+        status.closed.notify_one();
+        std::future::pending().await
+    };
+    let successor = tokio::select! {
+        biased;
+        successor = feed(server, status, redis, &mut session, unsent, waits) => successor,
+        never = driving => never,
+    };
+    if let (Err(_), Some(provider), Some(credentials)) =
+        (&successor, &server.context.provider, &credentials)
+    {
+        provider.forget(credentials);
+    }
+    if !std::mem::take(&mut *locked(&status.channels)).is_empty() {
+        (server.context.listener)(None);
+    }
+    successor
+}
+
+fn unanswered(server: &Server, cause: &str) -> LockError {
+    LockError::unavailable(format!("cannot connect to {}: {cause}", server.name))
+}
+
+pub(super) async fn dial(server: &Server, status: &Arc<Status>) -> Result<Connection> {
+    let (context, status, limit) =
+        (server.context.clone(), status.clone(), server.context.connect_timeout);
+    let pushes = move |push: PushInfo| {
         let text = |at| match push.data.get(at) {
             Some(Value::BulkString(bytes)) => std::str::from_utf8(bytes).unwrap_or_default(),
             _ => "",
         };
         match push.kind {
-            PushKind::Message | PushKind::SMessage => (context.listener)(text(0), text(1)),
+            PushKind::Message | PushKind::SMessage => (context.listener)(Some((text(0), text(1)))),
             // The channel's slot has moved away.
             PushKind::SUnsubscribe => drop(locked(&status.channels).remove(text(0))),
-            PushKind::Disconnection => status.closed.notify_one(),
             _ => {}
         }
         Ok::<(), ()>(())
-    }
-}
-
-/// Runs until the connection fails, or the link is let go and has nothing left to do.
-async fn feed(
-    server: &Arc<Server>,
-    status: &Arc<Status>,
-    connection: MultiplexedConnection,
-    unsent: &mut Vec<Job>,
-    waits: bool,
-) -> LockError {
-    let io_timeout = server.context.io_timeout;
-    let silence =
-        || LockError::unavailable(format!("{} did not answer within {io_timeout:?}", server.name));
-    // Each `WAIT` can take half the timeout, so two in flight could pass for a dead connection.
-    let (window, most) = if waits { (1, 1) } else { (MAX_IN_FLIGHT, 2 * MAX_IN_FLIGHT) };
-    let mut closed = pin!(status.closed.notified());
-    tokio::select! {
-        biased;
-        () = dial::warn_of_eviction(server, connection.clone()) => {}
-        () = &mut closed => return silence(),
-        () = sleep(io_timeout) => return silence(),
-    }
-    let mut session = Session::new(server.clone(), status.clone());
-    let mut replicas = Replicas::default();
-    let mut batches: VecDeque<Batch> = VecDeque::new();
-    let mut replies = FuturesOrdered::new();
-    // Left running between batches: setting a timer for each would cost more than its rare firing.
-    let mut alarm = pin!(sleep(io_timeout));
-    let (mailbox, mut is_open, mut heard) = (&status.mailbox, true, Instant::now());
-    let mut is_new = true;
-    let mut round_trip = locked(&status.pulse).round_trip;
-
-    let error = loop {
-        if !unsent.is_empty() {
-            let Ok(acks) = (if waits {
-                timeout(io_timeout, replicas.needed(server, connection.clone())).await
-            } else {
-                Ok(0)
-            }) else {
-                break silence();
-            };
-            let (batch, pipeline) = session.pack(unsent.drain(..), acks);
-            if !pipeline.is_empty() {
-                let mut connection = connection.clone();
-                replies.push_back(async move {
-                    connection.send_packed_commands(&pipeline, 0, pipeline.len()).await
-                });
-                batches.push_back(batch);
-            }
-            if session.channels > MAX_CHANNELS {
-                mailbox.close();
-            }
-        }
-        let oldest = batches.front().map(|batch| batch.sent);
-        *locked(&status.pulse) =
-            Pulse { silent_since: oldest.map(|sent| sent.max(heard)), round_trip };
-        if oldest.is_none() && !is_open {
-            break LockError::unavailable("the connection was retired");
-        }
-        tokio::select! {
-            biased;
-            Some(reply) = replies.next() => match reply {
-                Ok(values) => {
-                    let Some(batch) = batches.pop_front() else { continue };
-                    let was_first = std::mem::take(&mut is_new);
-                    heard = Instant::now();
-                    // One slow reply says little of the next.
-                    round_trip = Some(round_trip.map_or(heard - batch.sent, |old| (old * 7 + (heard - batch.sent)) / 8));
-                    if session.unpack(batch, values, unsent, || mailbox.close()) {
-                        replicas = Replicas::default();
-                    }
-                    if was_first && mailbox.is_open() {
-                        server.answered();
-                    }
-                }
-                Err(error) => break LockError::unavailable(format!("the connection to {} failed: {error}", server.name)),
-            },
-            () = &mut closed => break LockError::unavailable(format!("{} closed the connection", server.name)),
-            () = &mut alarm, if oldest.is_some() => match oldest.map(|sent| sent + io_timeout) {
-                Some(deadline) if deadline > Instant::now() => alarm.as_mut().reset(deadline),
-                _ => break silence(),
-            },
-            is_more = mailbox.take(unsent, batches.len() >= window), if is_open && batches.len() < most => is_open = is_more,
-        }
     };
-    // Before anyone hears of the failure and tries again.
-    mailbox.close();
-    for batch in batches {
-        batch.fail(&error.clone().in_doubt());
-    }
-    error
-}
-
-/// The primary's own count of its replicas, and when it was read.
-#[derive(Default)]
-struct Replicas(Option<(usize, Instant)>);
-
-impl Replicas {
-    async fn needed(&mut self, server: &Server, mut connection: MultiplexedConnection) -> usize {
-        if let Acks::Exactly(count) = server.context.acks {
-            return count;
-        }
-        if self.0.is_none_or(|(_, read)| read.elapsed() > Duration::from_secs(1)) {
-            // A user who may not run `INFO` has only the topology's count.
-            let info =
-                redis::cmd("INFO").arg("replication").query_async::<String>(&mut connection).await;
-            self.0 = Some((
-                info.unwrap_or_default().lines().filter(|line| is_live_replica(line)).count(),
-                Instant::now(),
-            ));
-        }
-        self.0.map_or(0, |(count, _)| count).max(locked(&server.replicas).0)
-    }
-}
-
-/// Reads `slave0:ip=..,state=online,offset=..,lag=0`. A replica reports every second.
-fn is_live_replica(line: &str) -> bool {
-    let lag = line.split(',').find_map(|field| field.strip_prefix("lag=")?.parse::<u32>().ok());
-    line.contains("state=online") && lag.is_some_and(|seconds| seconds <= 2)
+    let dialled = timeout(limit, Box::pin(dial::connect(server, pushes))).await;
+    dialled.unwrap_or_else(|_| Err(unanswered(server, &format!("no answer within {limit:?}"))))
 }

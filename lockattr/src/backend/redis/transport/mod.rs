@@ -11,6 +11,7 @@ mod batch;
 mod cluster;
 mod dial;
 mod failure;
+mod feed;
 mod link;
 mod mailbox;
 mod node;
@@ -20,6 +21,7 @@ mod replicas;
 mod request;
 #[cfg(feature = "sentinel")]
 mod sentinel;
+mod session;
 #[cfg(feature = "cluster")]
 mod slot;
 #[cfg(feature = "tls")]
@@ -28,14 +30,14 @@ mod url;
 
 use std::sync::Arc;
 
-use futures_util::future::{BoxFuture, try_join_all};
+use futures_util::future::BoxFuture;
 use redis::{FromRedisValue, Value};
 
 use crate::env;
 use crate::types::error::{LockError, Result};
 use failure::Detour;
 use node::Node;
-pub(crate) use plan::Plan;
+pub(crate) use plan::{Listener, Plan};
 pub(crate) use request::{Reply, Request, Script};
 
 /// Enough for a slot that moves twice under one request.
@@ -61,6 +63,11 @@ trait Topology: Send + Sync {
         Err(LockError::config(cause))
     }
 
+    /// For each primary, a name that starts with `base` and lives there whatever is appended to it.
+    fn one_on_each(&self, base: &str) -> Vec<String> {
+        vec![base.into()]
+    }
+
     /// A name that starts with `base`, and lives with `key` whatever is appended to it.
     fn beside(&self, _key: &str, base: &Arc<str>) -> Arc<str> {
         base.clone()
@@ -80,7 +87,7 @@ impl Topology for Arc<Node> {
 #[derive(Clone)]
 pub(crate) struct Net {
     topology: Arc<dyn Topology>,
-    is_cluster: bool,
+    context: Arc<plan::Context>,
 }
 
 impl Net {
@@ -128,9 +135,9 @@ impl Net {
         }
     }
 
-    /// Sends without waiting for the outcome.
+    /// Sends a request that nothing depends on.
     pub(crate) fn post(&self, request: Request) {
-        drop(self.send(request.even_if_abandoned()));
+        drop(self.send(request.even_if_abandoned().optional()));
     }
 
     async fn discover(&self, key: &str) -> Result<Arc<Node>> {
@@ -146,23 +153,25 @@ impl Net {
 
     /// Tells a script whether to publish within the shard.
     pub(crate) fn sharding(&self) -> &'static str {
-        if self.is_cluster { "sharded" } else { "" }
+        if self.context.is_cluster { "sharded" } else { "" }
     }
 
     pub(crate) fn outage(&self, key: &str) -> Option<LockError> {
         self.topology.route(key)?.outage()
     }
 
-    pub(crate) async fn ping(self) -> Result<()> {
+    /// Whether wake-ups are known not to arrive.
+    pub(crate) fn is_deaf(&self) -> bool {
+        self.context.is_deaf.load(std::sync::atomic::Ordering::Relaxed)
+    }
+
+    /// Finds the primaries, checks what routing needs of them, and gives a name on each.
+    pub(crate) async fn survey(&self, base: &str) -> Result<Vec<String>> {
         env::shielded(self.topology.discover()).await?;
-        let nodes = self.topology.primaries();
-        try_join_all(
-            nodes
-                .iter()
-                .map(|node| node.ask::<Value>(Request::command("PING", &"lockattr".into()))),
-        )
-        .await?;
-        Ok(())
+        for node in self.topology.primaries().iter().filter(|_| self.context.is_cluster) {
+            node.ask::<String>(Request::command("ASKING", &Arc::default())).await?;
+        }
+        Ok(self.topology.one_on_each(base))
     }
 
     pub(crate) async fn scan(&self, prefix: &str, redis_type: &'static str) -> Result<Scan> {
@@ -187,8 +196,13 @@ impl Scan {
         let request = Request::command("SCAN", &self.cursor.to_string().into())
             .arg("MATCH")
             .arg(self.pattern.clone());
-        let (cursor, keys): (u64, Vec<Vec<u8>>) =
-            node.ask(request.arg("COUNT").arg(1000).arg("TYPE").arg(self.redis_type)).await?;
+        let page = node.ask(request.arg("COUNT").arg(1000).arg("TYPE").arg(self.redis_type)).await;
+        let (cursor, keys): (u64, Vec<Vec<u8>>) = page.map_err(|error| {
+            LockError::new(
+                error.kind(),
+                format!("{}; listing needs SCAN, which some proxies lack", error.cause()),
+            )
+        })?;
         self.cursor = cursor;
         if cursor == 0 {
             self.nodes.pop();

@@ -42,6 +42,10 @@ pub(super) struct Server {
     pub(super) name: String,
     pub(super) context: Arc<Context>,
     pub(super) eviction_checked: AtomicBool,
+    /// Its one address has turned out to hide several shards.
+    pub(super) is_sharded: AtomicBool,
+    /// It has sent a published message in the place of a reply, and is no longer subscribed to.
+    pub(super) garbles_messages: AtomicBool,
     /// The replicas that the topology counts as healthy, and when a majority last did.
     pub(super) replicas: Mutex<(usize, Option<Instant>)>,
     /// How many dials there have been since the server last answered, and when the last is due.
@@ -85,6 +89,8 @@ impl Node {
             address,
             context: context.clone(),
             eviction_checked: AtomicBool::new(false),
+            is_sharded: AtomicBool::new(false),
+            garbles_messages: AtomicBool::new(false),
             replicas: Mutex::new((0, None)),
             outage: Mutex::default(),
             dials: Mutex::new((0, Instant::now())),
@@ -133,7 +139,7 @@ impl Node {
     }
 
     pub(super) fn submit(
-        &self,
+        self: &Arc<Self>,
         request: Request,
     ) -> impl Future<Output = Result<Reply, Failure>> + use<> {
         let (reply, answer) = oneshot::channel();
@@ -150,7 +156,7 @@ impl Node {
 
     /// A lane has two links at most. While the first is stalled, a second is tried beside it, and
     /// takes its place once it has connected.
-    fn enqueue(&self, runtime: &Handle, job: Job) {
+    fn enqueue(self: &Arc<Self>, runtime: &Handle, job: Job) {
         let lane = self.lane(runtime, job.request.replicated);
         let mut links = locked(&self.links);
         let is_fit = |link: &Link| {
@@ -176,11 +182,29 @@ impl Node {
         let link = Link::open(runtime, self.server.clone(), lane.waits, self.server.next_dial());
         link.push(job);
         links.push((lane, link));
+        drop(links);
+        if !env::is_background() {
+            let node = self.clone();
+            env::spawn_background(async move { node.connect_ahead(lane.waits) });
+        }
+    }
+
+    /// Opens the background thread's link beside a caller's. A password may have changed by the
+    /// first renewal, and the first waiter should not pay for a handshake.
+    fn connect_ahead(&self, waits: bool) {
+        let Ok(runtime) = env::runtime() else { return };
+        let (lane, mut links) = (self.lane(&runtime, waits), locked(&self.links));
+        if !links.iter().any(|(at, link)| *at == lane && link.is_open()) {
+            links.push((
+                lane,
+                Link::open(&runtime, self.server.clone(), waits, self.server.next_dial()),
+            ));
+        }
     }
 
     /// A request for this very server, which is not routed by key.
-    pub(super) async fn ask<T: FromRedisValue>(&self, request: Request) -> Result<T> {
-        match self.submit(request).await {
+    pub(super) async fn ask<T: FromRedisValue>(self: &Arc<Self>, request: Request) -> Result<T> {
+        match self.submit(request.expecting(|reply| T::from_redis_value_ref(reply).is_ok())).await {
             Ok(reply) => parse(reply.value),
             Err(Failure::Final(error) | Failure::Detour(_, Detour::Reconnect(error))) => Err(error),
             Err(Failure::Detour(..)) => {

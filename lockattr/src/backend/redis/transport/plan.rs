@@ -4,12 +4,10 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::time::Duration;
 
-use redis::{ProtocolVersion, RedisConnectionInfo};
-
 use super::node::Node;
 use super::url::{self, Address, Shape, Url};
 use super::{Net, Topology};
-use crate::backend::{Credentials, Settings};
+use crate::backend::{Credentials, Provider, Settings};
 use crate::types::error::{LockError, Result};
 
 /// How many replicas must have a write.
@@ -24,10 +22,13 @@ pub(super) enum Acks {
 pub(crate) struct Plan {
     url: Url,
     settings: Settings,
+    #[cfg(feature = "tls")]
+    tls: Option<Arc<super::tls::Tls>>,
 }
 
-/// Takes a channel and a message.
-type Listener = Box<dyn Fn(&str, &str) + Send + Sync>;
+/// Takes a channel and its message, or `None` when a connection has ended with its subscriptions.
+pub(crate) trait Listener: Fn(Option<(&str, &str)>) + Send + Sync + 'static {}
+impl<F: Fn(Option<(&str, &str)>) + Send + Sync + 'static> Listener for F {}
 
 /// What all the servers of one deployment share.
 pub(super) struct Context {
@@ -35,19 +36,45 @@ pub(super) struct Context {
     pub(super) connect_timeout: Duration,
     pub(super) acks: Acks,
     pub(super) is_cluster: bool,
-    pub(super) listener: Listener,
-    pub(super) eviction_warned: AtomicBool,
-    pub(super) login: RedisConnectionInfo,
+    pub(super) is_resp2: bool,
+    pub(super) database: i64,
+    pub(super) credentials: Option<Credentials>,
+    pub(super) provider: Option<Arc<Provider>>,
     #[cfg(feature = "tls")]
-    pub(super) tls: Option<crate::backend::settings::Certificates>,
+    pub(super) tls: Option<Arc<super::tls::Tls>>,
+    pub(super) listener: Box<dyn Listener>,
+    /// A subscription has been refused or left out.
+    pub(super) is_deaf: AtomicBool,
+    pub(super) eviction_warned: AtomicBool,
 }
 
 impl Plan {
-    pub(crate) fn new(url: &str, settings: &Settings) -> Result<Self> {
-        let url = url::parse(url).map_err(LockError::config)?;
-        #[cfg(feature = "tls")]
-        super::tls::check(&settings.tls, url.tls)?;
-        Ok(Self { url, settings: settings.clone() })
+    /// One for each URL. What the URLs say goes into `settings`, unless the builder has said it.
+    pub(crate) fn all(settings: &mut Settings) -> Result<Vec<Self>> {
+        let urls = settings
+            .urls
+            .iter()
+            .map(|url| url::parse(url).map_err(LockError::config))
+            .collect::<Result<Vec<_>>>()?;
+        let mut prefixes = urls.iter().filter_map(|url| url.prefix.as_deref());
+        if settings.prefix.is_none()
+            && let Some(first) = prefixes.next()
+        {
+            if prefixes.any(|other| other != first) {
+                return Err(LockError::config("the URLs name different prefixes"));
+            }
+            settings.prefix = Some(first.into());
+        }
+        settings.replicas = settings.replicas.or(urls.iter().filter_map(|url| url.replicas).max());
+        let plan = |url| {
+            Ok(Self {
+                #[cfg(feature = "tls")]
+                tls: super::tls::Tls::new(&url, settings)?,
+                url,
+                settings: settings.clone(),
+            })
+        };
+        urls.into_iter().map(plan).collect()
     }
 
     pub(crate) fn single_server(&self) -> Option<String> {
@@ -70,66 +97,59 @@ impl Plan {
         }
     }
 
-    pub(crate) fn open(self, listener: impl Fn(&str, &str) + Send + Sync + 'static) -> Net {
-        let credentials = self.settings.credentials.as_ref().or(self.url.credentials.as_ref());
-        let mut context = self.context(credentials, self.url.database, Box::new(listener));
-        #[cfg(feature = "cluster")]
-        {
-            context.is_cluster = self.url.shape == Shape::Cluster;
-        }
-        context.acks = self.acks();
-        let (is_cluster, context) = (context.is_cluster, Arc::new(context));
+    pub(crate) fn open(self, listener: impl Listener) -> Net {
+        let context = Arc::new(Context {
+            acks: self.acks(),
+            #[cfg(feature = "cluster")]
+            is_cluster: self.url.shape == Shape::Cluster,
+            database: self.url.database,
+            credentials: self.settings.credentials.clone().or(self.url.credentials.clone()),
+            provider: self.settings.provider.clone(),
+            listener: Box::new(listener),
+            eviction_warned: AtomicBool::new(false),
+            ..self.bare_context()
+        });
         let topology: Arc<dyn Topology> = match &self.url.shape {
             Shape::Single => Arc::new(Node::new(self.url.addresses[0].clone(), &context)),
             #[cfg(feature = "cluster")]
-            Shape::Cluster => Arc::new(super::cluster::Cluster::new(&self.url.addresses, context)),
+            Shape::Cluster => {
+                Arc::new(super::cluster::Cluster::new(&self.url.addresses, context.clone()))
+            }
             #[cfg(feature = "sentinel")]
             Shape::Sentinel(name) => {
-                let watchers = self.context(
-                    self.settings.sentinel_credentials.as_ref(),
-                    0,
-                    Box::new(|_, _| ()),
-                );
-                // Sentinels store no locks.
-                let watchers =
-                    Arc::new(Context { eviction_warned: AtomicBool::new(true), ..watchers });
+                let credentials = self
+                    .settings
+                    .sentinel_credentials
+                    .clone()
+                    .or(self.url.sentinel_credentials.clone());
+                let watching = Arc::new(Context { credentials, ..self.bare_context() });
                 Arc::new(super::sentinel::Sentinel::new(
                     &self.url.addresses,
-                    watchers,
+                    watching,
                     name,
-                    context,
+                    context.clone(),
                 ))
             }
         };
-        Net { topology, is_cluster }
+        Net { topology, context }
     }
 
-    fn context(
-        &self,
-        credentials: Option<&Credentials>,
-        database: i64,
-        listener: Listener,
-    ) -> Context {
-        // RESP3 carries wake-ups on the same connection as requests.
-        let mut login = RedisConnectionInfo::default()
-            .set_protocol(ProtocolVersion::RESP3)
-            .set_db(database)
-            .set_skip_set_lib_name();
-        if let Some(Credentials { user, password }) = credentials {
-            login = login
-                .set_username(if user.is_empty() { "default" } else { user })
-                .set_password(password);
-        }
+    /// For a server that stores no locks.
+    fn bare_context(&self) -> Context {
         Context {
             io_timeout: self.settings.io_timeout,
             connect_timeout: self.settings.connect_timeout,
             acks: Acks::None,
             is_cluster: false,
-            listener,
-            eviction_warned: AtomicBool::new(false),
-            login,
+            is_resp2: self.url.is_resp2,
+            database: 0,
+            credentials: None,
+            provider: None,
             #[cfg(feature = "tls")]
-            tls: self.url.tls.then(|| self.settings.tls.clone()),
+            tls: self.tls.clone(),
+            listener: Box::new(|_| ()),
+            is_deaf: AtomicBool::new(false),
+            eviction_warned: AtomicBool::new(true),
         }
     }
 }

@@ -34,13 +34,19 @@ pub(crate) enum Arg {
 
 pub(crate) struct Request {
     pub(super) operation: Operation,
-    /// A script's one key, or a command's first argument.
+    /// A script's one key, or a command's first argument. It is left out if empty.
     pub(super) key: Arc<str>,
     pub(super) args: Vec<Arg>,
     /// How many leading arguments it shares with the requests that it can be merged with.
     pub(super) shared: Option<usize>,
     /// Its reply is a list with one value for each key.
     pub(super) is_listed: bool,
+    /// Whether a reply, other than an error, is one that this request can have.
+    pub(super) fits: fn(&Value) -> bool,
+    /// It is left out where it could make a proxy hang up.
+    pub(super) is_optional: bool,
+    /// It was merged, and its key was not found.
+    pub(super) was_missing: bool,
     pub(super) receipt: Option<Receipt>,
     pub(super) is_urgent: bool,
     pub(super) channel: Option<String>,
@@ -75,6 +81,9 @@ impl Request {
             args: Vec::with_capacity(8),
             shared: None,
             is_listed: false,
+            fits: |_| false,
+            is_optional: false,
+            was_missing: false,
             receipt: None,
             is_urgent: false,
             channel: None,
@@ -101,6 +110,22 @@ impl Request {
     /// It is answered as a mergeable request is, but goes alone.
     pub(crate) fn listed(mut self) -> Self {
         self.is_listed = true;
+        self
+    }
+
+    /// Any other reply ends the connection.
+    pub(crate) fn expecting(mut self, fits: fn(&Value) -> bool) -> Self {
+        self.fits = fits;
+        self
+    }
+
+    pub(crate) fn optional(mut self) -> Self {
+        self.is_optional = true;
+        self
+    }
+
+    pub(crate) fn with_source(mut self) -> Self {
+        self.needs_source = true;
         self
     }
 

@@ -110,17 +110,18 @@ impl Sentinel {
         Request::command("SENTINEL", &what.into()).arg(&self.name)
     }
 
-    async fn ask(&self, sentinel: &Node) -> Result<Report> {
+    async fn ask(&self, sentinel: &Arc<Node>) -> Result<Report> {
         let counts_replicas = self.context.acks == Acks::Connected;
         // The epoch first, so that the address is at least as new. `MASTER` has an address too,
         // but changes it only at the end of a failover.
         let at = Instant::now();
-        let (primary, (host, port), mut replicas): (Fields, (String, u16), Vec<Fields>) = tokio::try_join!(
+        let (primary, address, mut replicas): (Fields, Option<(String, u16)>, Vec<Fields>) = tokio::try_join!(
             biased;
             sentinel.ask(self.request("MASTER")),
             sentinel.ask(self.request("GET-MASTER-ADDR-BY-NAME")),
             async { if counts_replicas { sentinel.ask(self.request("REPLICAS")).await } else { Ok(Vec::new()) } },
         )?;
+        let (host, port) = address.ok_or_else(|| LockError::config("it knows no such primary"))?;
         let is_primary = |server: &Fields| {
             field(server, "ip") == host && field(server, "port") == port.to_string()
         };
@@ -138,7 +139,7 @@ impl Sentinel {
         })
     }
 
-    async fn call_roll(self: &Arc<Self>, sentinel: &Node) -> Result<()> {
+    async fn call_roll(self: &Arc<Self>, sentinel: &Arc<Node>) -> Result<()> {
         let id = sentinel.ask(Request::command("SENTINEL", &"MYID".into()));
         let (id, peers): (String, Vec<Fields>) =
             tokio::try_join!(biased; id, sentinel.ask(self.request("SENTINELS")))?;

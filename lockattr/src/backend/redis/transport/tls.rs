@@ -1,56 +1,196 @@
-//! Certificates for `rediss://`.
+//! TLS for `rediss://`. It leaves the redis crate's features and the process's crypto provider alone.
 
-use redis::{ClientTlsConfig, ConnectionInfo, IntoConnectionInfo, TlsCertificates};
-use rustls::pki_types::CertificateDer;
+use std::io;
+use std::sync::Arc;
+
+use once_cell::sync::OnceCell;
+use rustls::client::WebPkiServerVerifier;
+use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
+use rustls::crypto::{CryptoProvider, verify_tls12_signature, verify_tls13_signature};
 use rustls::pki_types::pem::PemObject;
+use rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName, UnixTime};
+use rustls::{ClientConfig, DigitallySignedStruct, RootCertStore, SignatureScheme};
+use tokio::io::{AsyncRead, AsyncWrite};
+use tokio_rustls::TlsConnector;
+use tokio_rustls::client::TlsStream;
 
-use crate::backend::settings::Certificates;
+use super::url::{Address, Url};
+use crate::backend::Settings;
+use crate::env;
 use crate::types::error::{LockError, Result};
 
-pub(super) fn check(certificates: &Certificates, url_has_tls: bool) -> Result<()> {
-    let chain = certificates.identity.as_ref().map(|(chain, _)| chain);
-    if certificates.roots.is_none() && chain.is_none() {
-        return Ok(());
-    }
-    if !url_has_tls {
-        return Err(LockError::config(
-            "TLS certificates are set, but the URL is not encrypted: use rediss://",
-        ));
-    }
-    if certificates
-        .roots
-        .iter()
-        .chain(chain)
-        .any(|pem| CertificateDer::from_pem_slice(pem).is_err())
-    {
-        return Err(LockError::config(
-            "a TLS setting holds no certificate: give the contents of a PEM file, not its path",
-        ));
-    }
-    // Parses the rest, and connects to nothing.
-    let info = "rediss://localhost"
-        .into_connection_info()
-        .map_err(|error| LockError::config(error.to_string()))?;
-    parse(certificates, info).map(drop)
+pub(super) struct Tls {
+    /// `None` for the system's.
+    roots: Option<Vec<CertificateDer<'static>>>,
+    identity: Option<(Vec<CertificateDer<'static>>, PrivateKeyDer<'static>)>,
+    server_name: Option<ServerName<'static>>,
+    /// The URL's first host, for a node that announces an address which its certificate lacks.
+    seed_name: Option<ServerName<'static>>,
+    is_insecure: bool,
+    /// Made at the first connection, by when the program has chosen its provider.
+    connector: OnceCell<TlsConnector>,
 }
 
-pub(super) fn client(certificates: &Certificates, info: ConnectionInfo) -> Result<redis::Client> {
-    // The redis crate uses the process's provider. This fails, harmlessly, if there is one.
-    // ring has no post-quantum key exchange, and a program that wants it installs its own first.
-    #[allow(deprecated)]
-    let _ = rustls::crypto::ring::default_provider().install_default();
-    parse(certificates, info)
+fn certificates(pem: &[u8]) -> Result<Vec<CertificateDer<'static>>> {
+    let found: Result<Vec<_>, _> = CertificateDer::pem_slice_iter(pem).collect();
+    let cause = "a TLS setting holds no certificate: give the contents of a PEM file, not its path";
+    found.ok().filter(|found| !found.is_empty()).ok_or_else(|| LockError::config(cause))
 }
 
-fn parse(certificates: &Certificates, info: ConnectionInfo) -> Result<redis::Client> {
-    let client_tls = certificates
-        .identity
-        .clone()
-        .map(|(client_cert, client_key)| ClientTlsConfig { client_cert, client_key });
-    // The parser's message can quote a line of the private key.
-    redis::Client::build_with_tls(
-        info,
-        TlsCertificates { client_tls, root_cert: certificates.roots.clone() },
-    )
-    .map_err(|_| LockError::config("the TLS certificates or the private key are not valid PEM"))
+impl Tls {
+    pub(super) fn new(url: &Url, settings: &Settings) -> Result<Option<Arc<Self>>> {
+        let (given, server_name) =
+            (&settings.tls, settings.tls.server_name.as_ref().or(url.tls_server_name.as_ref()));
+        if !url.tls {
+            let is_set = given.roots.is_some() || given.identity.is_some() || server_name.is_some();
+            let cause = "TLS certificates or a server name are set, but the URL is not encrypted: use rediss://";
+            return if is_set { Err(LockError::config(cause)) } else { Ok(None) };
+        }
+        // The parser's message can quote a line of the private key.
+        let key = |pem| {
+            PrivateKeyDer::from_pem_slice(pem)
+                .map_err(|_| LockError::config("the TLS private key is not valid PEM"))
+        };
+        let name = |name: &String| ServerName::try_from(name.clone());
+        let tls = Self {
+            roots: given.roots.as_deref().map(certificates).transpose()?,
+            identity: given
+                .identity
+                .as_ref()
+                .map(|(chain, pem)| Ok::<_, LockError>((certificates(chain)?, key(pem)?)))
+                .transpose()?,
+            server_name: server_name
+                .map(name)
+                .transpose()
+                .map_err(|_| LockError::config("`tls_server_name` is not a host name"))?,
+            seed_name: url.addresses.iter().find_map(|address| match address {
+                Address::Tcp(host, _) => {
+                    name(host).ok().filter(|name| matches!(name, ServerName::DnsName(_)))
+                }
+                Address::Unix(_) => None,
+            }),
+            is_insecure: url.is_insecure,
+            connector: OnceCell::new(),
+        };
+        if tls.is_insecure {
+            env::report(|| tracing::warn!("TLS certificates are not checked, as the URL asks"));
+        }
+        Ok(Some(Arc::new(tls)))
+    }
+
+    pub(super) async fn connect<S: AsyncRead + AsyncWrite + Unpin>(
+        &self,
+        host: &str,
+        stream: S,
+    ) -> io::Result<TlsStream<S>> {
+        let unusable = |cause: &dyn std::fmt::Display| {
+            io::Error::other(format!("the certificates cannot be used: {cause}"))
+        };
+        let connector = self
+            .connector
+            .get_or_try_init(|| self.connector())
+            .map_err(|error| unusable(&error))?;
+        let name =
+            self.server_name.clone().map_or_else(|| ServerName::try_from(host.to_owned()), Ok);
+        connector.connect(name.map_err(|error| unusable(&error))?, stream).await
+    }
+
+    fn connector(&self) -> Result<TlsConnector, rustls::Error> {
+        // ring has no post-quantum key exchange, and a program that wants it installs its own provider.
+        #[allow(deprecated)]
+        let provider = CryptoProvider::get_default()
+            .cloned()
+            .unwrap_or_else(|| rustls::crypto::ring::default_provider().into());
+        let chains = (!self.is_insecure).then(|| {
+            let mut roots = RootCertStore::empty();
+            roots.add_parsable_certificates(
+                self.roots
+                    .clone()
+                    .unwrap_or_else(|| rustls_native_certs::load_native_certs().certs),
+            );
+            WebPkiServerVerifier::builder_with_provider(roots.into(), provider.clone()).build()
+        });
+        let verifier = Verifier {
+            chains: chains
+                .transpose()
+                .map_err(|error| rustls::Error::General(error.to_string()))?,
+            pinned: self.roots.clone().unwrap_or_default(),
+            seed_name: self.seed_name.clone().filter(|_| self.server_name.is_none()),
+            provider: provider.clone(),
+        };
+        let builder =
+            ClientConfig::builder_with_provider(provider).with_safe_default_protocol_versions()?;
+        let builder = builder.dangerous().with_custom_certificate_verifier(Arc::new(verifier));
+        let config = match &self.identity {
+            Some((chain, key)) => builder.with_client_auth_cert(chain.clone(), key.clone_key())?,
+            None => builder.with_no_client_auth(),
+        };
+        Ok(Arc::new(config).into())
+    }
+}
+
+/// The server must always prove that it has its certificate's key.
+#[derive(Debug)]
+struct Verifier {
+    /// `None` if any certificate will do.
+    chains: Option<Arc<WebPkiServerVerifier>>,
+    /// A certificate that is itself among the user's roots is trusted as it is.
+    pinned: Vec<CertificateDer<'static>>,
+    seed_name: Option<ServerName<'static>>,
+    provider: Arc<CryptoProvider>,
+}
+
+type Verdict<T> = Result<T, rustls::Error>;
+
+impl ServerCertVerifier for Verifier {
+    fn verify_server_cert(
+        &self,
+        certificate: &CertificateDer<'_>,
+        intermediates: &[CertificateDer<'_>],
+        name: &ServerName<'_>,
+        ocsp: &[u8],
+        now: UnixTime,
+    ) -> Verdict<ServerCertVerified> {
+        let Some(chains) = self.chains.as_ref().filter(|_| !self.pinned.contains(certificate))
+        else {
+            return Ok(ServerCertVerified::assertion());
+        };
+        let verify = |name| chains.verify_server_cert(certificate, intermediates, name, ocsp, now);
+        verify(name).or_else(|error| match (name, &self.seed_name) {
+            (ServerName::IpAddress(_), Some(seed)) => verify(seed),
+            _ => Err(error),
+        })
+    }
+
+    fn verify_tls12_signature(
+        &self,
+        message: &[u8],
+        certificate: &CertificateDer<'_>,
+        signed: &DigitallySignedStruct,
+    ) -> Verdict<HandshakeSignatureValid> {
+        verify_tls12_signature(
+            message,
+            certificate,
+            signed,
+            &self.provider.signature_verification_algorithms,
+        )
+    }
+
+    fn verify_tls13_signature(
+        &self,
+        message: &[u8],
+        certificate: &CertificateDer<'_>,
+        signed: &DigitallySignedStruct,
+    ) -> Verdict<HandshakeSignatureValid> {
+        verify_tls13_signature(
+            message,
+            certificate,
+            signed,
+            &self.provider.signature_verification_algorithms,
+        )
+    }
+
+    fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
+        self.provider.signature_verification_algorithms.supported_schemes()
+    }
 }

@@ -7,18 +7,27 @@ use percent_encoding::percent_decode_str;
 
 use crate::backend::Credentials;
 
+/// A build without a feature has no use for some of it.
+#[allow(dead_code)]
+#[derive(Default)]
 pub(super) struct Url {
     pub(super) shape: Shape,
-    #[cfg_attr(not(feature = "tls"), allow(dead_code))]
-    pub(super) tls: bool,
     /// Never empty.
     pub(super) addresses: Vec<Address>,
     pub(super) credentials: Option<Credentials>,
+    pub(super) sentinel_credentials: Option<Credentials>,
     pub(super) database: i64,
+    pub(super) prefix: Option<String>,
+    pub(super) replicas: Option<usize>,
+    pub(super) is_resp2: bool,
+    pub(super) tls: bool,
+    pub(super) tls_server_name: Option<String>,
+    pub(super) is_insecure: bool,
 }
 
-#[derive(Debug, PartialEq)]
+#[derive(Debug, Default, PartialEq)]
 pub(super) enum Shape {
+    #[default]
     Single,
     #[cfg(feature = "cluster")]
     Cluster,
@@ -43,15 +52,24 @@ impl fmt::Display for Address {
     }
 }
 
+/// The options whose value could hold an `@`.
+const TEXT_OPTIONS: [&str; 7] =
+    ["user", "username", "pass", "password", "sentinel_user", "sentinel_pass", "prefix"];
+
 const SCHEMES: &str = "the URL must start with redis://, rediss://, valkey://, unix://, memory://, redis+cluster:// or redis+sentinel://";
 
 pub(super) fn parse(text: &str) -> Result<Url, String> {
-    let (scheme, rest) = text.trim().split_once("://").ok_or(SCHEMES)?;
+    let (scheme, rest) = text.trim().split_once(':').ok_or(SCHEMES)?;
+    let (has_host, rest) = rest.strip_prefix("//").map_or((false, rest), |rest| (true, rest));
     let scheme = scheme.to_ascii_lowercase();
     let (transport, topology) = match scheme.split_once('+').unwrap_or((&scheme, "")) {
         ("memory", "") => return Err("each URL of a quorum must be one Redis server".into()),
         ("unix", "") | ("redis" | "valkey", "unix") => return unix(rest),
-        parts @ ("redis" | "rediss" | "valkey" | "valkeys", "" | "cluster" | "sentinel") => parts,
+        parts @ ("redis" | "rediss" | "valkey" | "valkeys", "" | "cluster" | "sentinel")
+            if has_host =>
+        {
+            parts
+        }
         _ => return Err(SCHEMES.into()),
     };
     let tls = matches!(transport, "rediss" | "valkeys");
@@ -70,15 +88,16 @@ pub(super) fn parse(text: &str) -> Result<Url, String> {
 
     // The last `@` ends the log-in, so a password may hold `@`, `/`, `?` and `#` as they are.
     let (login, rest) = rest.rsplit_once('@').unwrap_or(("", rest));
-    if login
-        .split_once('?')
-        .is_some_and(|(_, query)| query.contains("pass") || query.contains("user"))
-    {
+    let is_option =
+        |pair: &str| pair.split_once('=').is_some_and(|(name, _)| TEXT_OPTIONS.contains(&name));
+    if login.split_once('?').is_some_and(|(_, query)| query.split('&').any(is_option)) {
         return Err(
             "the URL's `@` is ambiguous: percent-encode the special characters in the password"
                 .into(),
         );
     }
+    let (rest, is_insecure) =
+        rest.strip_suffix("#insecure").map_or((rest, false), |rest| (rest, true));
     let (rest, query) = rest.split_once('?').unwrap_or((rest, ""));
     let (hosts, path) = rest.split_once('/').unwrap_or((rest, ""));
     let default_port = if topology == "sentinel" { 26379 } else { 6379 };
@@ -107,13 +126,18 @@ pub(super) fn parse(text: &str) -> Result<Url, String> {
         addresses,
         credentials: credentials(login)?,
         database: path.next().map_or(Ok(0), database)?,
+        is_insecure,
+        ..Url::default()
     };
     if path.next().is_some() {
         return Err("the URL's path goes on after the database number".into());
     }
     apply_query(&mut url, query)?;
-    if topology == "cluster" && url.database != 0 {
-        return Err("a cluster has only database 0".into());
+    if topology != "sentinel" && url.sentinel_credentials.is_some() {
+        return Err("`sentinel_user` and `sentinel_pass` need a redis+sentinel:// URL".into());
+    }
+    if !tls && url.tls_server_name.is_some() {
+        return Err("`tls_server_name` needs an encrypted URL: use rediss://".into());
     }
     Ok(url)
 }
@@ -128,37 +152,39 @@ fn unix(rest: &str) -> Result<Url, String> {
         return Err("a socket's path must be absolute, as in unix:///run/redis.sock".into());
     }
     let addresses = vec![Address::Unix(decode(path)?)];
-    let mut url = Url {
-        shape: Shape::Single,
-        tls: false,
-        addresses,
-        credentials: credentials(login)?,
-        database: 0,
-    };
+    let mut url = Url { addresses, credentials: credentials(login)?, ..Url::default() };
     apply_query(&mut url, query)?;
     Ok(url)
 }
 
 fn credentials(login: &str) -> Result<Option<Credentials>, String> {
-    match login.split_once(':') {
-        _ if login.is_empty() || login == ":" => Ok(None),
-        Some((user, password)) => Ok(Some(Credentials { user: decode(user)?, password: decode(password)? })),
-        None => Err("the text before `@` could be a user or a password: write `:password@` or `user:password@`".into()),
-    }
+    let (user, password) = login.split_once(':').unwrap_or((login, ""));
+    let credentials = Credentials { user: decode(user)?, password: decode(password)? };
+    Ok(Some(credentials).filter(|credentials| *credentials != Credentials::default()))
 }
 
 /// An option that is ignored could put two services in different databases, so none is.
 fn apply_query(url: &mut Url, query: &str) -> Result<(), String> {
-    let blank = || Credentials { user: String::new(), password: String::new() };
     for pair in query.split('&').filter(|pair| !pair.is_empty()) {
-        match pair.split_once('=').unwrap_or((pair, "")) {
-            ("db", number) if url.database == 0 || database(number) == Ok(url.database) => url.database = database(number)?,
+        let (name, value) = pair.split_once('=').unwrap_or((pair, ""));
+        let (text, word) = (decode(value)?, value.to_ascii_lowercase());
+        match (name, word.as_str()) {
+            ("db", _) if url.database == 0 || database(value) == Ok(url.database) => url.database = database(value)?,
             ("db", _) => return Err("the URL names two different databases".into()),
-            ("user" | "username", user) => url.credentials.get_or_insert_with(blank).user = decode(user)?,
-            ("pass" | "password", password) => url.credentials.get_or_insert_with(blank).password = decode(password)?,
-            // Says how to talk, not to whom. It is always RESP3.
-            ("protocol", _) => {}
-            _ => return Err("the URL's query may hold only db, user and pass: set the rest on `Client::builder`".into()),
+            ("user" | "username", _) => url.credentials.get_or_insert_default().user = text,
+            ("pass" | "password", _) => url.credentials.get_or_insert_default().password = text,
+            ("sentinel_user", _) => url.sentinel_credentials.get_or_insert_default().user = text,
+            ("sentinel_pass", _) => url.sentinel_credentials.get_or_insert_default().password = text,
+            ("prefix", _) => url.prefix = Some(text),
+            ("replicas", _) => url.replicas = Some(value.parse().map_err(|_| "the URL's `replicas` must be a number")?),
+            ("tls_server_name", _) => url.tls_server_name = Some(text),
+            ("ssl_cert_reqs", "none" | "cert_none") => url.is_insecure = true,
+            ("ssl_cert_reqs", "required" | "cert_required" | "optional" | "cert_optional") => {}
+            ("ssl_cert_reqs", _) => return Err("the URL's `ssl_cert_reqs` must be `required` or `none`".into()),
+            ("protocol", _) => url.is_resp2 = matches!(word.as_str(), "resp2" | "2"),
+            // It picks IPv4 or IPv6 for other clients. Every address of a name is tried here.
+            ("family", _) => {}
+            _ => return Err("the URL's query may hold only db, user, pass, prefix, replicas, protocol, family, sentinel_user, sentinel_pass, tls_server_name and ssl_cert_reqs: set the rest on `Client::builder`".into()),
         }
     }
     Ok(())
@@ -211,6 +237,9 @@ mod tests {
             ("redis://:p@s/s#w?d@h:1/3", "h:1", Some(("", "p@s/s#w?d")), 3),
             ("redis://u:a%40b:c@h?db=4&protocol=resp3", "h:6379", Some(("u", "a@b:c")), 4),
             ("unix:///run/r.sock?db=1&pass=a@/b", "/run/r.sock", Some(("", "a@/b")), 1),
+            ("redis://u@h?family=0", "h:6379", Some(("u", "")), 0),
+            ("redis://:a?bypass@h/1#insecure", "h:6379", Some(("", "a?bypass")), 1),
+            ("unix:/run/r.sock", "/run/r.sock", None, 0),
             ("unix://u:p@/run/r.sock", "/run/r.sock", Some(("u", "p")), 0),
         ] {
             let login = login.map(|(user, password)| (user.to_owned(), password.to_owned()));
@@ -224,7 +253,9 @@ mod tests {
             ("localhost:6379", "must start with"),
             ("hunter2://h", "must start with"),
             ("redis://", "host"),
-            ("redis://hunter2@h", "user or a password"),
+            ("redis://h?replicas=hunter2", "number"),
+            ("redis://h?sentinel_pass=hunter2", "sentinel://"),
+            ("redis:hunter2", "must start with"),
             ("redis://u:hunter2", "port"),
             ("redis://:hunter2@h:70000", "port"),
             ("redis://h/hunter2", "database"),
@@ -246,6 +277,7 @@ mod tests {
         assert_eq!(read("rediss+cluster://a:1, b"), ("a:1,b:6379".into(), None, 0));
         assert_eq!(read("redis+sentinel://a,b:2/main/5"), ("a:26379,b:2".into(), None, 5));
         assert_eq!(parse("redis+sentinel://a/main").unwrap().shape, Shape::Sentinel("main".into()));
-        assert!(parse("redis+sentinel://a").is_err() && parse("redis+cluster://a/1").is_err());
+        assert!(parse("redis+sentinel://a").is_err());
+        assert_eq!(read("redis+cluster://a/1").2, 1);
     }
 }

@@ -208,6 +208,11 @@ impl Line {
         }
     }
 
+    /// A wake-up may have been missed.
+    pub(super) fn poll(&mut self, now: Instant) {
+        (self.pace.next_poll, self.is_stirred) = (now, true);
+    }
+
     pub(super) fn take_stir(&mut self) -> bool {
         std::mem::take(&mut self.is_stirred)
     }

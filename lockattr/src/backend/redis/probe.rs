@@ -1,0 +1,54 @@
+//! `ping`: proves on every primary that this client's locks will work there.
+
+use std::sync::LazyLock;
+
+use futures_util::future::try_join_all;
+use redis::Value;
+
+use super::transport::{Net, Request, Script, parse};
+use crate::env;
+use crate::types::error::{ErrorKind, LockError, Result};
+use crate::types::key::{Key, Prefix};
+
+static PROBE: LazyLock<Script> = LazyLock::new(|| Script::new(include_str!("scripts/probe.lua")));
+
+/// `format` is the Redis type of the locks.
+pub(super) async fn ping(net: Net, prefix: Prefix, format: &'static str) -> Result<()> {
+    let names = net.survey(&format!("{}lockattr:ping:", prefix.as_str())).await?;
+    let on_each = names.into_iter().map(async |name| {
+        match probe(&net, &format!("{name}{}", env::random()).into(), format).await {
+            // With no prefix, the user's rights may cover just the keys that it will lock.
+            Err(error)
+                if prefix.as_str().is_empty()
+                    && error.kind() == ErrorKind::Config
+                    && error.cause().contains("to access") =>
+            {
+                probe(&net, &Key::default(), format).await
+            }
+            outcome => outcome,
+        }
+    });
+    try_join_all(on_each).await.map(drop)
+}
+
+async fn probe(net: &Net, key: &Key, format: &'static str) -> Result<()> {
+    // The first is sent with its source, and the second by its hash.
+    for request in [Request::script(&PROBE, key).with_source(), Request::script(&PROBE, key)] {
+        let reply = net
+            .send(
+                request
+                    .arg(format)
+                    .replicated()
+                    .expecting(|reply| matches!(reply, Value::BulkString(_))),
+            )
+            .await?;
+        let refused: String = parse(reply.value)?;
+        if !refused.is_empty() {
+            return Err(LockError::config(format!(
+                "locks need {refused}, which the server or the user's ACL refuses"
+            )));
+        }
+        reply.replicated?;
+    }
+    Ok(())
+}

@@ -1,0 +1,165 @@
+//! Feeds one connection from a link's mailbox, until it fails or its successor is ready.
+//!
+//! An address can be repointed while the old server stays up, and a firewall can forget a
+//! connection without a word. So each connection has a bounded age. Its successor is dialled beside
+//! it, and takes over once every reply is in. If that dial fails, as after a change of password,
+//! the old connection goes on.
+
+use std::collections::VecDeque;
+use std::pin::pin;
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures_util::FutureExt;
+use futures_util::future::Fuse;
+use futures_util::stream::{FuturesOrdered, StreamExt};
+use redis::aio::MultiplexedConnection;
+use tokio::time::{Instant, sleep, sleep_until, timeout};
+
+use super::batch::{Batch, Job};
+use super::dial::{self, Connection};
+use super::link::{Status, dial};
+use super::node::Server;
+use super::plan::Acks;
+use super::session::Session;
+use crate::env;
+use crate::types::error::{LockError, Result};
+use crate::types::locked;
+
+/// Enough to keep both ends busy. Beyond it, requests wait and so form larger batches.
+const MAX_IN_FLIGHT: usize = 4;
+
+/// Below the 30 s after which the strictest firewalls forget an idle connection.
+const MAX_AGE: Duration = Duration::from_secs(25);
+const DIAL_AGAIN: Duration = Duration::from_secs(5);
+
+/// Gives the successor. The jobs in `unsent` have not left.
+pub(super) async fn feed(
+    server: &Arc<Server>,
+    status: &Arc<Status>,
+    redis: MultiplexedConnection,
+    session: &mut Session,
+    unsent: &mut Vec<Job>,
+    waits: bool,
+) -> Result<Connection> {
+    let (io_timeout, mailbox) = (server.context.io_timeout, &status.mailbox);
+    let failure = |what: &str| LockError::unavailable(format!("{} {what}", server.name));
+    let silence = || failure(&format!("did not answer within {io_timeout:?}"));
+    // Each `WAIT` can take half the timeout, so two in flight could pass for a dead connection.
+    let (window, with_urgent) = if waits { (1, 1) } else { (MAX_IN_FLIGHT, 2 * MAX_IN_FLIGHT) };
+    let mut replicas = Replicas::default();
+    let (mut batches, mut replies) = (VecDeque::<Batch>::new(), FuturesOrdered::new());
+    let mut closed = pin!(status.closed.notified());
+    // Left running between batches: setting a timer for each would cost more than its rare firing.
+    let mut alarm = pin!(sleep(io_timeout));
+    let mut old_age = pin!(sleep_until(Instant::now() + env::jitter(MAX_AGE)));
+    let (mut dialling, mut is_dialling, mut successor) = (pin!(Fuse::terminated()), false, None);
+    let (mut is_open, mut is_new, mut heard) = (true, true, Instant::now());
+
+    let error = loop {
+        // By the clock, since the timer of a runtime that has been idle has yet to fire.
+        let now = Instant::now();
+        if !is_dialling && old_age.deadline() <= now {
+            dialling.set(dial(server, status).fuse());
+            is_dialling = true;
+        }
+        let is_held_back = successor.is_some() || (is_dialling && now > heard + MAX_AGE);
+        if !unsent.is_empty() && !is_held_back {
+            let needed = replicas.needed(server, &redis, waits);
+            let acks =
+                match if waits { timeout(io_timeout, needed).await } else { Ok(needed.await) } {
+                    Ok(Ok(acks)) => acks,
+                    Ok(Err(error)) => break failure(&format!("failed: {error}")),
+                    Err(_) => break silence(),
+                };
+            let (batch, pipeline) = session.pack(unsent.drain(..), acks);
+            if !pipeline.is_empty() {
+                let mut redis = redis.clone();
+                replies.push_back(async move {
+                    redis.send_packed_commands(&pipeline, 0, pipeline.len()).await
+                });
+                batches.push_back(batch);
+            }
+        }
+        let oldest = batches.front().map(|batch| batch.sent);
+        status.set_silent_since(oldest.map(|sent| sent.max(heard)));
+        if oldest.is_none() {
+            if let Some(successor) = successor.take() {
+                return Ok(successor);
+            }
+            if !is_open && unsent.is_empty() {
+                break LockError::unavailable("the connection was retired");
+            }
+        }
+        let has_room = is_open && unsent.is_empty() && batches.len() < with_urgent;
+        tokio::select! {
+            biased;
+            Some(reply) = replies.next() => {
+                let values = match reply {
+                    Ok(values) => values,
+                    Err(error) => break LockError::unavailable(format!("the connection to {} failed: {error}", server.name)),
+                };
+                let Some(batch) = batches.front().is_some_and(|batch| session.fits(batch, &values)).then(|| batches.pop_front()).flatten() else {
+                    // Every later reply may belong to another request than it seems to.
+                    break failure("gave a reply of an unexpected shape");
+                };
+                heard = Instant::now();
+                status.took(heard - batch.sent);
+                if session.unpack(batch, values, unsent) {
+                    replicas = Replicas::default();
+                }
+                if std::mem::take(&mut is_new) && mailbox.is_open() {
+                    server.answered();
+                }
+            }
+            () = &mut closed => break failure("closed the connection"),
+            () = &mut alarm, if oldest.is_some() => match oldest.map(|sent| sent + io_timeout) {
+                Some(deadline) if deadline > Instant::now() => alarm.as_mut().reset(deadline),
+                _ => break silence(),
+            },
+            dialled = &mut dialling => {
+                successor = dialled.ok();
+                is_dialling = successor.is_some();
+                old_age.as_mut().reset(Instant::now() + env::jitter(DIAL_AGAIN));
+            }
+            is_more = mailbox.take(unsent, batches.len() >= window), if has_room => is_open = is_more,
+            () = &mut old_age, if !is_dialling => {}
+        }
+    };
+    // Before anyone hears of the failure and tries again.
+    mailbox.close();
+    batches.into_iter().for_each(|batch| batch.fail(&error.clone().in_doubt()));
+    Err(error)
+}
+
+/// The primary's own count of its replicas, and when it was read.
+#[derive(Default)]
+struct Replicas(Option<(usize, Instant)>);
+
+impl Replicas {
+    async fn needed(
+        &mut self,
+        server: &Server,
+        redis: &MultiplexedConnection,
+        waits: bool,
+    ) -> redis::RedisResult<usize> {
+        match server.context.acks {
+            Acks::Exactly(count) if waits => return Ok(count),
+            Acks::Connected if waits => {}
+            _ => return Ok(0),
+        }
+        if self.0.is_none_or(|(_, read)| read.elapsed() > Duration::from_secs(1)) {
+            // A user who may not run `INFO` has only the topology's count.
+            let info = dial::info(redis.clone(), "replication").await?.unwrap_or_default();
+            self.0 =
+                Some((info.lines().filter(|line| is_live_replica(line)).count(), Instant::now()));
+        }
+        Ok(self.0.map_or(0, |(count, _)| count).max(locked(&server.replicas).0))
+    }
+}
+
+/// Reads `slave0:ip=..,state=online,offset=..,lag=0`. A replica reports every second.
+fn is_live_replica(line: &str) -> bool {
+    let lag = line.split(',').find_map(|field| field.strip_prefix("lag=")?.parse::<u32>().ok());
+    line.contains("state=online") && lag.is_some_and(|seconds| seconds <= 2)
+}

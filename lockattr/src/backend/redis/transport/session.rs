@@ -1,0 +1,259 @@
+//! Turns queued requests into one pipeline, and its replies back into theirs.
+//!
+//! Requests for several keys are merged only where they can all be on one shard. One address can
+//! hide several: that server then either refuses the request, or runs it on the first key's shard
+//! and finds the other keys missing. Either way they are sent again alone, and never merged again.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+
+use redis::{Cmd, Pipeline, PushKind, ServerError, Value};
+use tokio::time::Instant;
+
+use super::batch::{Batch, Job, Part};
+use super::dial::Dialect;
+use super::failure::{self, Detour};
+use super::link::Status;
+use super::node::Server;
+use super::request::{Operation, Script};
+use crate::types::error::{ErrorKind, LockError, Result};
+use crate::types::locked;
+use crate::types::receipt::Receipt;
+use crate::types::time::millis;
+
+/// What the server is believed to know of one connection.
+pub(super) struct Session {
+    server: Arc<Server>,
+    status: Arc<Status>,
+    dialect: Dialect,
+    scripts: Vec<&'static Script>,
+    /// Channels stay within their shard, which takes a cluster of Redis 7 or later.
+    sharded: bool,
+}
+
+/// What some servers and proxies send in the place of a reply.
+fn is_message(value: &Value) -> bool {
+    matches!(value, Value::Array(fields) if matches!(&fields[..], [Value::BulkString(kind), _, _, ..] if kind.ends_with(b"message")))
+}
+
+impl Session {
+    pub(super) fn new(server: Arc<Server>, status: Arc<Status>, dialect: Dialect) -> Self {
+        Self { sharded: server.context.is_cluster, server, status, dialect, scripts: Vec::new() }
+    }
+
+    pub(super) fn pack(
+        &mut self,
+        jobs: impl Iterator<Item = Job>,
+        acks: usize,
+    ) -> (Batch, Pipeline) {
+        let context = &self.server.context;
+        // A cluster takes several keys only from one slot, and not while that slot moves.
+        let merges = self.dialect == Dialect::Resp3
+            && !context.is_cluster
+            && !self.server.is_sharded.load(Relaxed);
+        let listens = self.dialect == Dialect::Resp3 && !self.server.garbles_messages.load(Relaxed);
+        let (mut subscriptions, mut groups) = (Vec::new(), Vec::<Vec<Job>>::new());
+        let mut parts = Vec::with_capacity(jobs.size_hint().0);
+        for job in jobs.filter(|job| {
+            !(job.request.is_optional && self.dialect == Dialect::Terse) && job.depart()
+        }) {
+            match job.request.channel.as_ref().filter(|_| !job.request.asking) {
+                Some(_) if !listens => context.is_deaf.store(true, Relaxed),
+                Some(channel) if locked(&self.status.channels).insert(channel.clone()) => {
+                    subscriptions.push(Part::Subscription(channel.clone()));
+                }
+                _ => {}
+            }
+            if merges && job.request.shared.is_some() {
+                match groups.iter_mut().find(|group| group[0].request.merges_with(&job.request)) {
+                    Some(group) => group.push(job),
+                    None => groups.push(vec![job]),
+                }
+            } else {
+                parts.extend(job.request.asking.then_some(Part::Asking));
+                parts.push(if job.request.is_listed {
+                    Part::Listed(vec![job])
+                } else {
+                    Part::One(job)
+                });
+            }
+        }
+        // Subscriptions first, so that no wake-up is missed. Then the groups, so that a release
+        // still precedes its task's next acquisition.
+        parts.splice(..0, subscriptions.into_iter().chain(groups.into_iter().map(Part::Listed)));
+
+        let mut pipeline = Pipeline::with_capacity(parts.len() + 1);
+        for part in &parts {
+            match part {
+                Part::One(job) => pipeline.add_command(self.command(std::slice::from_ref(job))),
+                Part::Listed(jobs) => pipeline.add_command(self.command(jobs)),
+                Part::Subscription(channel) => {
+                    pipeline.cmd(if self.sharded { "SSUBSCRIBE" } else { "SUBSCRIBE" }).arg(channel)
+                }
+                Part::Asking => pipeline.cmd("ASKING"),
+            };
+        }
+        if acks > 0 && !parts.is_empty() {
+            pipeline.cmd("WAIT").arg(acks).arg(millis(self.server.context.io_timeout / 2));
+        }
+        (Batch { sent: Instant::now(), parts, acks }, pipeline)
+    }
+
+    fn command(&mut self, jobs: &[Job]) -> Cmd {
+        let mut command = Cmd::with_capacity(10 + 3 * jobs.len(), 128 + 160 * jobs.len());
+        let Some(Job { request: first, .. }) = jobs.first() else { return command };
+        let keys = jobs.iter().map(|job| &*job.request.key).filter(|key| !key.is_empty());
+        match first.operation {
+            Operation::Command(name) => command.arg(name),
+            Operation::Script(script) => {
+                let is_known = self.scripts.iter().any(|known| std::ptr::eq(*known, script));
+                self.scripts.extend((!is_known).then_some(script));
+                // `EVAL` caches the script too, and needs no right to `SCRIPT LOAD`.
+                if is_known && !jobs.iter().any(|job| job.request.needs_source) {
+                    command.arg("EVALSHA").arg(&script.hash).arg(keys.clone().count())
+                } else {
+                    command.arg("EVAL").arg(script.source).arg(keys.clone().count())
+                }
+            }
+        };
+        for key in keys {
+            command.arg(key);
+        }
+        let shared = first.shared.unwrap_or(0);
+        let own = jobs.iter().flat_map(|job| &job.request.args[shared..]);
+        first.args[..shared].iter().chain(own).for_each(|arg| arg.write(&mut command));
+        command
+    }
+
+    /// Whether each reply is one that its request can have.
+    pub(super) fn fits(&self, batch: &Batch, values: &[Value]) -> bool {
+        if values.iter().any(is_message) {
+            self.server.garbles_messages.store(true, Relaxed);
+            return false;
+        }
+        let fits = |(part, value): (&Part, &Value)| match (part, value) {
+            (_, Value::ServerError(_)) | (Part::Asking, Value::Okay) => true,
+            (Part::One(job), value) => (job.request.fits)(value),
+            (Part::Listed(jobs), Value::Array(values)) => {
+                jobs.len() == values.len()
+                    && jobs.iter().zip(values).all(|(job, value)| (job.request.fits)(value))
+            }
+            (
+                Part::Subscription(_),
+                Value::Push { kind: PushKind::Subscribe | PushKind::SSubscribe, .. },
+            ) => true,
+            (Part::Subscription(_), Value::Array(fields)) => {
+                matches!(fields.first(), Some(Value::BulkString(kind)) if kind.ends_with(b"subscribe"))
+            }
+            _ => false,
+        };
+        let is_acknowledgement =
+            |value| matches!(value, Some(&Value::Int(_) | &Value::ServerError(_)));
+        batch.parts.iter().zip(values).all(fits)
+            && (batch.acks == 0 || is_acknowledgement(values.last()))
+    }
+
+    /// Answers each job, or moves it to `again`. True if too few replicas acknowledged.
+    pub(super) fn unpack(
+        &mut self,
+        batch: Batch,
+        mut values: Vec<Value>,
+        again: &mut Vec<Job>,
+    ) -> bool {
+        let replicated =
+            if batch.acks > 0 { self.replicated(batch.acks, values.pop()) } else { Ok(()) };
+        for (part, value) in batch.parts.into_iter().zip(values) {
+            match (part, value) {
+                (Part::Subscription(channel), Value::ServerError(error)) => {
+                    self.not_subscribed(&channel, &error)
+                }
+                (part, Value::ServerError(error)) => self.refused(part.into_jobs(), &error, again),
+                (Part::One(job), value) => job.answer(value, &replicated),
+                (Part::Listed(jobs), Value::Array(values)) => {
+                    for (index, (mut job, value)) in jobs.into_iter().zip(values).enumerate() {
+                        if index > 0 && value == Value::Int(0) {
+                            (job.request.shared, job.request.was_missing) = (None, true);
+                            job.request.receipt.iter().for_each(Receipt::bounce);
+                            again.push(job);
+                            continue;
+                        }
+                        self.server
+                            .is_sharded
+                            .fetch_or(job.request.was_missing && value != Value::Int(0), Relaxed);
+                        job.answer(value, &replicated);
+                    }
+                }
+                _ => {}
+            }
+        }
+        replicated.is_err()
+    }
+
+    /// Without the right to it, polling does the work. Anything else may pass.
+    fn not_subscribed(&mut self, channel: &str, error: &ServerError) {
+        let is_unknown = error.details().is_some_and(|text| text.contains("unknown command"));
+        let is_too_old = self.sharded && is_unknown;
+        self.sharded &= !is_too_old;
+        if error.code() == "NOPERM" || (is_unknown && !is_too_old) {
+            self.server.context.is_deaf.store(true, Relaxed);
+        } else {
+            locked(&self.status.channels).remove(channel);
+        }
+    }
+
+    fn refused(&self, jobs: Vec<Job>, error: &ServerError, again: &mut Vec<Job>) {
+        let spans_shards = jobs.len() > 1 && failure::is_about_slots(error);
+        self.server.is_sharded.fetch_or(spans_shards, Relaxed);
+        // One key that the user may not touch must not fail the others.
+        let goes_alone = spans_shards || (jobs.len() > 1 && error.code() == "NOPERM");
+        if goes_alone || error.code() == "NOSCRIPT" {
+            return again.extend(jobs.into_iter().map(|mut job| {
+                job.request.shared = job.request.shared.filter(|_| !goes_alone);
+                job.request.needs_source |= !goes_alone;
+                job.request.receipt.iter().for_each(Receipt::bounce);
+                job
+            }));
+        }
+        let outcome = failure::from_reply(&self.server.name, error);
+        if let Ok(Detour::Reconnect(_)) = outcome {
+            self.status.mailbox.close();
+        }
+        for job in jobs {
+            job.request.receipt.iter().for_each(if outcome.is_ok() {
+                Receipt::bounce
+            } else {
+                Receipt::answer
+            });
+            match outcome.clone() {
+                Ok(detour) => job.detour(detour),
+                Err(error) => job.fail(error),
+            }
+        }
+    }
+
+    fn replicated(&self, needed: usize, reply: Option<Value>) -> Result<()> {
+        let name = &self.server.name;
+        let error = match reply {
+            Some(Value::Int(count))
+                if usize::try_from(count).is_ok_and(|count| count >= needed) =>
+            {
+                return Ok(());
+            }
+            Some(Value::Int(count)) => LockError::unavailable(format!(
+                "{count} of the {needed} required replicas of {name} acknowledged"
+            )),
+            Some(Value::ServerError(error)) => match failure::from_reply(name, &error) {
+                Err(error) if error.kind() == ErrorKind::Config => LockError::config(format!(
+                    "{}; waiting for replicas needs WAIT, and `replicas=0` does without",
+                    error.cause()
+                )),
+                Err(error) | Ok(Detour::Reconnect(error)) => error,
+                Ok(Detour::Redirect { .. }) => {
+                    LockError::unavailable(format!("{name} is no longer the primary"))
+                }
+            },
+            _ => LockError::unavailable(format!("{name} did not answer WAIT")),
+        };
+        Err(error.in_doubt())
+    }
+}
