@@ -72,7 +72,9 @@ impl Faults {
         let place = match fault {
             Fault::Delay | Fault::Partition => &link,
             Fault::PauseClient | Fault::CrashClient => &client,
-            Fault::LostReplies | Fault::LostWakeUps => &format!("{server} {fault:?}"),
+            Fault::LostReplies | Fault::StrayReplies | Fault::LostWakeUps => {
+                &format!("{server} {fault:?}")
+            }
             Fault::PauseServer | Fault::CrashServer | Fault::Force => &server,
             Fault::Failover => return self.fail_over(world, sim),
         };
@@ -99,6 +101,10 @@ impl Faults {
                 let share = self.random.f64() / 20.0;
                 faults(world, &|faults| faults.lost_replies = share);
                 self.at(end, move |world, _| faults(world, &|faults| faults.lost_replies = 0.0));
+            }
+            Fault::StrayReplies => {
+                faults(world, &|faults| faults.stray_replies = 0.02);
+                self.at(end, move |world, _| faults(world, &|faults| faults.stray_replies = 0.0));
             }
             Fault::LostWakeUps => {
                 let share = self.random.f64() * 1.5;

@@ -29,6 +29,8 @@ pub enum Fault {
     /// A link drops its messages in one direction.
     Partition,
     LostReplies,
+    /// A published message arrives in the place of a reply.
+    StrayReplies,
     LostWakeUps,
     PauseClient,
     PauseServer,
@@ -72,6 +74,8 @@ pub struct Scenario {
     /// Faults start until then.
     pub storm: Duration,
     pub rush: Option<Rush>,
+    pub is_resp2: bool,
+    pub is_sharded: bool,
 }
 
 impl Scenario {
@@ -97,6 +101,7 @@ impl Scenario {
             CrashServer,
             Failover,
             Force,
+            StrayReplies,
         ];
         let rush = (seed % 7 == 6).then(|| Rush {
             gap: Duration::from_micros(*random.choice(&[500, 2000]).unwrap()),
@@ -105,8 +110,12 @@ impl Scenario {
         });
         // Without faults, a rush is also held to what it serves.
         let share = if rush.is_some() && random.bool() { 0.0 } else { random.f64() };
+        let workers = if rush.is_some() { 3 } else { *random.choice(&[1, 3, 8, 24, 48]).unwrap() };
+        // Without wake-ups, a long queue would not drain in time.
+        let may_poll = workers <= 8 && rush.is_none();
         let is_on = |fault: &Fault| match fault {
             Failover => topology == Topology::Sentinel && share > 0.0 && random.f64() < 0.7,
+            StrayReplies if !may_poll => false,
             CrashServer if topology == Topology::Sentinel => false,
             _ => random.f64() < share,
         };
@@ -115,7 +124,9 @@ impl Scenario {
             seed,
             topology,
             clients: random.usize(2..=4),
-            workers: if rush.is_some() { 3 } else { *random.choice(&[1, 3, 8, 24, 48]).unwrap() },
+            workers,
+            is_resp2: may_poll && random.u8(..4) == 0,
+            is_sharded: random.u8(..4) == 0,
             keys: *random.choice(&[1, 3, 12, 200, 2000]).unwrap(),
             is_read_mostly: random.u8(..8) == 0,
             latency: ms(*random.choice(&[0, 1, 1, 2, 5]).unwrap()),
@@ -124,7 +135,12 @@ impl Scenario {
             faults,
             rush,
             fault_gap: ms(random.u64(100..1200)),
-            storm: ms(random.u64(3000..7000)),
+            // The longer one outlasts a connection.
+            storm: if workers == 1 && random.bool() {
+                ms(28_000)
+            } else {
+                ms(random.u64(3000..7000))
+            },
         }
     }
 

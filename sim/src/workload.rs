@@ -305,7 +305,8 @@ impl Worker {
 }
 
 fn client(scenario: &Scenario) -> Result<Client, LockError> {
-    let url = |index| format!("redis://{}:{PORT}", server_host(index));
+    let query = if scenario.is_resp2 { "?protocol=resp2" } else { "" };
+    let url = |index| format!("redis://{}:{PORT}{query}", server_host(index));
     match scenario.topology {
         Topology::Single => Client::open(&url(0)),
         Topology::Redisson => Client::builder(url(0)).protocol(Protocol::Redisson).build(),

@@ -74,6 +74,7 @@ impl World {
         let servers: Vec<_> = (0..count)
             .map(|_| Server::new(random.u64(..), if is_sentinel { shared } else { drift(random) }))
             .collect();
+        servers.iter().for_each(|server| server.borrow_mut().is_sharded = scenario.is_sharded);
         let sentinels: Vec<_> =
             (0..if is_sentinel { 3 } else { 0 }).map(|_| Server::new(0, 0.0)).collect();
         for (index, sentinel) in sentinels.iter().enumerate() {

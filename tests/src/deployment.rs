@@ -2,7 +2,7 @@
 
 use lockattr::{Client, ClientBuilder, Protocol};
 
-use crate::{Cluster, Sentinels, Server};
+use crate::{Cluster, Sentinels, Server, Twemproxy};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
 pub enum Topology {
@@ -14,6 +14,10 @@ pub enum Topology {
     Cluster,
     Quorum,
     Redisson,
+    /// One server, with `protocol=resp2`.
+    Resp2,
+    OneNodeCluster,
+    Twemproxy,
 }
 
 pub enum Deployment {
@@ -21,6 +25,7 @@ pub enum Deployment {
     Servers(Topology, Vec<Server>),
     Sentinel(Sentinels),
     Cluster(Cluster),
+    Twemproxy(Twemproxy),
 }
 
 impl Topology {
@@ -30,6 +35,7 @@ impl Topology {
             Self::Quorum => Client::quorum_builder(urls),
             Self::Replicated => Client::builder(&urls[0]).replicas(1),
             Self::Redisson => Client::builder(&urls[0]).protocol(Protocol::Redisson),
+            Self::Resp2 => Client::builder(format!("{}?protocol=resp2", urls[0])),
             _ => Client::builder(&urls[0]),
         }
     }
@@ -39,7 +45,11 @@ impl Deployment {
     pub fn start(topology: Topology) -> Self {
         match topology {
             Topology::Memory => Self::Memory(Client::in_memory()),
-            Topology::Single | Topology::Redisson => Self::Servers(topology, vec![Server::start()]),
+            Topology::OneNodeCluster => Self::Servers(topology, vec![Server::one_node_cluster("")]),
+            Topology::Twemproxy => Self::Twemproxy(Twemproxy::start()),
+            Topology::Single | Topology::Redisson | Topology::Resp2 => {
+                Self::Servers(topology, vec![Server::start()])
+            }
             Topology::Replicated => {
                 let primary = Server::start();
                 let replica = primary.replica();
@@ -57,6 +67,7 @@ impl Deployment {
             Self::Servers(topology, _) => *topology,
             Self::Sentinel(_) => Topology::Sentinel,
             Self::Cluster(_) => Topology::Cluster,
+            Self::Twemproxy(_) => Topology::Twemproxy,
         }
     }
 
@@ -66,6 +77,7 @@ impl Deployment {
             Self::Servers(_, servers) => servers.iter().map(Server::url).collect(),
             Self::Sentinel(sentinels) => vec![sentinels.url()],
             Self::Cluster(cluster) => vec![cluster.url()],
+            Self::Twemproxy(proxy) => vec![proxy.url()],
         }
     }
 
@@ -74,6 +86,7 @@ impl Deployment {
             Self::Memory(_) => &[],
             Self::Servers(_, servers)
             | Self::Sentinel(Sentinels { servers, .. })
+            | Self::Twemproxy(Twemproxy { shards: servers, .. })
             | Self::Cluster(Cluster { nodes: servers }) => servers,
         }
     }

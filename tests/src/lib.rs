@@ -6,6 +6,7 @@ mod process;
 mod proxy;
 mod sentinel;
 mod server;
+mod twemproxy;
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -18,6 +19,7 @@ pub use process::Process;
 pub use proxy::{Proxy, Trap};
 pub use sentinel::Sentinels;
 pub use server::Server;
+pub use twemproxy::Twemproxy;
 
 /// How long a condition may take on a busy machine. It is below the default `ttl`, so a lock that
 /// is merely left to expire does not pass for released.

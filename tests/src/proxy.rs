@@ -19,6 +19,8 @@ pub enum Trap {
     DelayReply(Duration),
     /// The server runs the request, and the connection closes in place of the reply.
     DropReply,
+    /// These bytes go to the client ahead of the reply.
+    Inject(&'static str),
 }
 
 #[derive(Default)]
@@ -170,6 +172,7 @@ fn pump(pipe: &Pipe, from: usize, shared: &Mutex<State>) {
         } else {
             match fate.1.take() {
                 Some(Trap::DelayReply(extra)) => delay += extra,
+                Some(Trap::Inject(stray)) => drop(sink.write_all(stray.as_bytes())),
                 Some(_) => return,
                 None => {}
             }

@@ -29,6 +29,22 @@ impl Server {
         Self::launch(config, &[])
     }
 
+    /// One node that has every slot, as some services put behind a plain address.
+    pub fn one_node_cluster(config: &str) -> Self {
+        let server = Self::with(&format!("cluster-enabled yes\n{config}"));
+        let slots: Vec<String> = (0..16384).map(|slot| slot.to_string()).collect();
+        server.run(
+            &["CLUSTER", "ADDSLOTS"]
+                .into_iter()
+                .chain(slots.iter().map(String::as_str))
+                .collect::<Vec<_>>(),
+        );
+        until("it serves them", || {
+            server.query::<String>(&["CLUSTER", "INFO"]).contains("cluster_state:ok")
+        });
+        server
+    }
+
     pub(crate) fn launch(config: &str, arguments: &[&str]) -> Self {
         let (port, reservation) = reserve_port();
         let directory = tempfile::tempdir().unwrap();
@@ -193,7 +209,7 @@ fn spawn(directory: &Path, arguments: &[String], port: u16) -> Process {
 
 /// A port below the range of outgoing connections, so that a restart finds it free. The file lock
 /// keeps other tests off it. A cluster node also listens 10,000 above.
-fn reserve_port() -> (u16, File) {
+pub(crate) fn reserve_port() -> (u16, File) {
     let directory = std::env::temp_dir()
         .join(format!("lockattr-ports-{}", std::env::var("USER").unwrap_or_default()));
     std::fs::create_dir_all(&directory).unwrap();

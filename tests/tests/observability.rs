@@ -149,3 +149,30 @@ async fn metrics_are_labelled_by_template() {
     ];
     assert_eq!(*recorder.0.lock().unwrap(), expected);
 }
+
+#[tokio::test]
+async fn a_recorder_of_metrics_0_24_is_told_too() {
+    use metrics_0_24::{Counter, Gauge, Histogram, Key, KeyName, Metadata, SharedString, Unit};
+    struct Outcomes(Arc<std::sync::atomic::AtomicU64>);
+    impl metrics_0_24::Recorder for Outcomes {
+        fn describe_counter(&self, _: KeyName, _: Option<Unit>, _: SharedString) {}
+        fn describe_gauge(&self, _: KeyName, _: Option<Unit>, _: SharedString) {}
+        fn describe_histogram(&self, _: KeyName, _: Option<Unit>, _: SharedString) {}
+
+        fn register_counter(&self, _: &Key, _: &Metadata<'_>) -> Counter {
+            Counter::from_arc(self.0.clone())
+        }
+
+        fn register_gauge(&self, _: &Key, _: &Metadata<'_>) -> Gauge {
+            Gauge::noop()
+        }
+
+        fn register_histogram(&self, _: &Key, _: &Metadata<'_>) -> Histogram {
+            Histogram::noop()
+        }
+    }
+    let recorder = Outcomes(Arc::default());
+    let _installed = metrics_0_24::set_default_local_recorder(&recorder);
+    Client::in_memory().lock("k").run(async {}).await.unwrap();
+    assert_eq!(recorder.0.load(std::sync::atomic::Ordering::SeqCst), 1);
+}

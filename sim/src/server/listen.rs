@@ -43,9 +43,14 @@ async fn serve(server: &Shared, mut stream: TcpStream, id: u64) -> std::io::Resu
         while let Some((words, length)) = resp::request(&input[done..]) {
             done += length;
             let reply = connection.answer(&words).await;
+            let server = &mut *server.borrow_mut();
+            if server.random.f64() < server.faults.stray_replies && words[0] != b"HELLO" {
+                let _ = connection
+                    .outbox
+                    .send(Reply::Array(["message", "channel", "text"].map(Reply::text).into()));
+            }
             let _ = connection.outbox.send(reply);
             // A lost reply ends the connection: with a close, or in silence.
-            let server = &mut *server.borrow_mut();
             if server.random.f64() < server.faults.lost_replies {
                 if server.random.bool() {
                     return Ok(());

@@ -54,7 +54,7 @@ fn start() -> mlua::Result<Lua> {
 fn to_lua(lua: &Lua, reply: Reply) -> mlua::Result<Value> {
     Ok(match reply {
         Reply::Nil => Value::Boolean(false),
-        Reply::Int(number) => Value::Number(number as f64),
+        Reply::Int(number) => Value::Integer(number),
         Reply::Bulk(bytes) => Value::String(lua.create_string(bytes)?),
         Reply::Status(text) => Value::Table(lua.create_table_from([("ok", text)])?),
         Reply::Error(text) => Value::Table(lua.create_table_from([("err", text)])?),

@@ -35,6 +35,8 @@ pub struct Server {
     pub elapsed: Duration,
     pub drift: f64,
     pub is_replica: bool,
+    /// It refuses a script with several keys.
+    pub is_sharded: bool,
     pub replicas: Vec<Replica>,
     /// For a sentinel.
     pub view: Option<View>,
@@ -54,6 +56,7 @@ pub struct Server {
 pub struct Faults {
     pub lost_wake_ups: f64,
     pub lost_replies: f64,
+    pub stray_replies: f64,
     pub is_paused: bool,
 }
 
@@ -82,6 +85,7 @@ impl Server {
             elapsed: Duration::ZERO,
             drift,
             is_replica: false,
+            is_sharded: false,
             replicas: Vec::new(),
             view: None,
             faults: Faults::default(),
@@ -176,7 +180,7 @@ impl Server {
                 Reply::text(self.micros() / 1_000_000),
                 Reply::text(self.micros() % 1_000_000),
             ]),
-            ("ping", [text]) => Reply::Bulk(text.clone()),
+            ("ping", []) => Reply::Status("PONG"),
             ("hello", _) => Reply::Map(vec![Reply::text("proto"), Reply::Int(3)]),
             ("info", _) => {
                 let online = self.replicas.iter().filter(|replica| replica.is_connected).count();
@@ -226,6 +230,9 @@ fn execute(server: &Shared, words: &[Bytes]) -> Reply {
         _ => return server.borrow_mut().run(words),
     };
     let (keys, arguments) = words[3..].split_at(number(&words[2]).unwrap_or(0) as usize);
+    if keys.len() > 1 && server.borrow().is_sharded {
+        return Reply::Error("CROSSSLOT Keys in request don't hash to the same slot".into());
+    }
     let reply = lua::run(server, &hash, keys, arguments);
     if let Reply::Error(error) = &reply
         && !error.contains("READONLY")

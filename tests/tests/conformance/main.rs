@@ -56,13 +56,21 @@ enum Needs {
     Read,
     Permits,
     Fence,
+    WakeUps,
+    List,
 }
 
 impl Needs {
     fn are_met_by(self, topology: Topology) -> bool {
         match topology {
-            Topology::Quorum => matches!(self, Self::Nothing | Self::Read),
-            Topology::Redisson => matches!(self, Self::Nothing | Self::Fence),
+            Topology::Quorum => {
+                matches!(self, Self::Nothing | Self::Read | Self::WakeUps | Self::List)
+            }
+            Topology::Redisson => {
+                matches!(self, Self::Nothing | Self::Fence | Self::WakeUps | Self::List)
+            }
+            Topology::Resp2 => self != Self::WakeUps,
+            Topology::Twemproxy => !matches!(self, Self::WakeUps | Self::List),
             _ => true,
         }
     }
@@ -84,14 +92,16 @@ const CASES: &[Case] = cases! {
         basics::drop_at_every_await_releases, basics::panic_releases, basics::body_drops_before_release,
         basics::a_clone_does_not_prolong, basics::keys_are_only_text, basics::bad_input_is_refused,
         reentry::nested_call_enters, reentry::joined_calls_exclude, reentry::spawned_task_inherits_nothing,
-        reentry::acquire_is_deadlock, reentry::takes_only_new_keys, reentry::reuses_a_segment,
+        reentry::acquire_is_deadlock, reentry::takes_only_new_keys,
         reentry::escaped_call_stops,
         kinds::opposite_orders, kinds::all_or_none, kinds::losing_one_key_loses_all,
         kinds::first_key_outlasts_the_wait, kinds::segments_spread, kinds::first_free_segment,
         kinds::no_waiter_stays_behind_a_stuck_segment,
         kinds::min_hold_keeps_others_out, kinds::max_hold_stops_a_body, kinds::max_hold_releases_a_guard,
-        operating::busy_names_the_holder, operating::force_release_wakes, operating::lists_locks,
-        operating::background_release, order::release_wakes_the_waiter;
+        operating::busy_names_the_holder,
+        operating::background_release;
+    WakeUps: order::release_wakes_the_waiter, operating::force_release_wakes;
+    List: operating::lists_locks, reentry::reuses_a_segment;
     Order:
         order::arrival_order, order::releaser_does_not_barge, order::leavers_leave_the_queue,
         order::grant_crosses_departure, order::writer_is_not_passed, order::readers_enter_together,
@@ -119,7 +129,10 @@ async fn conform(topology: Topology) {
                 |key: &String| key.starts_with(&prefix) && !key.ends_with("lockattr:fence");
             let is_clean =
                 || deployment.servers().iter().all(|server| !server.keys().iter().any(is_left));
-            eventually!("no lock is left", client.list().await.unwrap().is_empty() && is_clean());
+            let is_listed = async || {
+                Needs::List.are_met_by(topology) && !client.list().await.unwrap().is_empty()
+            };
+            eventually!("no lock is left", !is_listed().await && is_clean());
         });
         async move { checked.await.err().map(|_| name) }
     };
@@ -139,6 +152,7 @@ macro_rules! backends {
 }
 
 backends!(memory: Memory, single: Single, replicated: Replicated, sentinel: Sentinel, cluster: Cluster, quorum: Quorum, redisson: Redisson);
+backends!(resp2: Resp2, one_node_cluster: OneNodeCluster, twemproxy: Twemproxy);
 
 #[tokio::test(start_paused = true)]
 async fn memory_under_a_paused_clock() {

@@ -203,7 +203,7 @@ async fn each_cause_has_its_kind_and_none_shows_the_password() {
     let url = |login| format!("redis://{login}127.0.0.1:{}/2", server.port);
     let [client, wrong, none] =
         [":r1ght/p@ss@", ":wr0ng@", ""].map(|login| Client::open(&url(login)).unwrap());
-    let old = Server::with("rename-command HELLO \"\"");
+    let old = Server::with("rename-command HELLO \"\"\nrequirepass r1ght");
     let too_old = Client::builder(old.url()).credentials("default", "wr0ng").build().unwrap();
     let no_database = Client::open(&url(":r1ght/p@ss@").replace("/2", "/99")).unwrap();
 
@@ -216,7 +216,7 @@ async fn each_cause_has_its_kind_and_none_shows_the_password() {
     for (client, cause) in [
         (&wrong, "password"),
         (&none, "needs a password"),
-        (&too_old, "HELLO"),
+        (&too_old, "password"),
         (&no_database, "database"),
     ] {
         errors.push((

@@ -96,3 +96,18 @@ async fn a_waiter_enters_although_the_poller_cannot_connect() {
     let _expiring = server.client().lock("k").ttl(ms(2500)).renew(false).acquire().await.unwrap();
     soon(client.lock("k").wait_forever().run(async {})).await.unwrap();
 }
+
+/// Redisson's waiters sleep for the time left that they last saw, unless a message comes.
+#[tokio::test]
+async fn min_hold_wakes_the_waiters_of_redissons_format() {
+    let server = Server::start();
+    let client = lockattr::Client::builder(server.url())
+        .protocol(lockattr::Protocol::Redisson)
+        .build()
+        .unwrap();
+    let guard = client.lock("k").ttl(ms(600_000)).min_hold(ms(1500)).acquire().await.unwrap();
+    let waiter = tokio::spawn(client.lock("k").retry(ms(3_600_000)).wait_forever().run(async {}));
+    eventually!("it listens", server.calls("subscribe") > 0);
+    guard.release().await.unwrap();
+    soon(waiter).await.unwrap().unwrap();
+}

@@ -74,7 +74,7 @@ async fn sentinels_have_their_own_credentials() {
 /// From inside the minority, a partition looks as if the other side had frozen.
 #[tokio::test(flavor = "multi_thread")]
 async fn a_minority_of_sentinels_cannot_excuse_a_replica() {
-    let set = Sentinels::start(1);
+    let mut set = Sentinels::start(1);
     let only_the_first = format!("redis+sentinel://127.0.0.1:{}/main", set.sentinels[0].port);
     let early = Client::open(&only_the_first).unwrap();
     early.lock("k").run(async {}).await.unwrap();
@@ -93,5 +93,6 @@ async fn a_minority_of_sentinels_cannot_excuse_a_replica() {
     );
     // The majority is back, and agrees. The first client has to know of sentinels that it was not given.
     other_side[1..].iter().for_each(|server| server.thaw());
+    set.servers[1].kill();
     soon(early.lock("k").wait_forever().run(async {})).await.unwrap();
 }

@@ -12,21 +12,30 @@ struct Pki {
 
 impl Pki {
     fn new() -> Self {
+        Self::named("127.0.0.1")
+    }
+
+    fn named(name: &str) -> Self {
         let mut authority = CertificateParams::default();
         authority.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
         authority.distinguished_name.push(DnType::CommonName, "test root");
         let root = CertifiedIssuer::self_signed(authority, KeyPair::generate().unwrap()).unwrap();
         let key = KeyPair::generate().unwrap();
-        let certificate = CertificateParams::new(["127.0.0.1".to_owned()])
-            .unwrap()
-            .signed_by(&key, &root)
-            .unwrap();
-        let pki = Self {
-            root: root.pem(),
-            certificate: certificate.pem(),
-            key: key.serialize_pem(),
-            directory: tempfile::tempdir().unwrap(),
-        };
+        let certificate =
+            CertificateParams::new([name.to_owned()]).unwrap().signed_by(&key, &root).unwrap();
+        Self::of(root.pem(), certificate.pem(), key.serialize_pem())
+    }
+
+    /// As `openssl req -x509` makes one: it is its own authority, and has no name that we use.
+    fn self_signed() -> Self {
+        let (mut parameters, key) = (CertificateParams::default(), KeyPair::generate().unwrap());
+        parameters.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
+        let certificate = parameters.self_signed(&key).unwrap().pem();
+        Self::of(certificate.clone(), certificate, key.serialize_pem())
+    }
+
+    fn of(root: String, certificate: String, key: String) -> Self {
+        let pki = Self { root, certificate, key, directory: tempfile::tempdir().unwrap() };
         for (name, text) in [("ca-cert", &pki.root), ("cert", &pki.certificate), ("key", &pki.key)]
         {
             std::fs::write(pki.directory.path().join(name), text).unwrap();
@@ -103,4 +112,37 @@ async fn sentinel_and_cluster_over_tls() {
         node.restart_with(&(pki.config() + "tls-cluster yes"));
     }
     contend(&pki.client(&cluster.url())).await;
+}
+
+#[tokio::test]
+async fn a_self_signed_certificate_is_pinned_or_not_checked() {
+    let pki = Pki::self_signed();
+    let server = Server::with(&(pki.config() + "tls-auth-clients no"));
+    let builder = |tail| Client::builder(server.url().replace("redis", "rediss") + tail);
+    for trusting in [
+        builder("").tls_roots(pki.root.as_str()),
+        builder("?ssl_cert_reqs=none"),
+        builder("/#insecure"),
+    ] {
+        contend(&trusting.build().unwrap()).await;
+    }
+    for wary in [builder("?ssl_cert_reqs=required"), builder("").tls_roots(Pki::self_signed().root)]
+    {
+        assert_eq!(kind(wary.build().unwrap().ping().await), ErrorKind::Config);
+    }
+    assert!(rustls::crypto::CryptoProvider::get_default().is_none());
+}
+
+#[tokio::test]
+async fn nodes_that_announce_addresses_are_checked_against_a_name() {
+    let (pki, mut cluster) = (Pki::named("localhost"), Cluster::start(false));
+    for node in &mut cluster.nodes {
+        node.run(&["CLUSTER", "SAVECONFIG"]);
+        node.restart_with(&(pki.config() + "tls-cluster yes"));
+    }
+    contend(&pki.client(&cluster.url().replace("127.0.0.1", "localhost"))).await;
+    contend(&pki.client(&(cluster.url() + "?tls_server_name=localhost"))).await;
+    for tail in ["", "?tls_server_name=other"] {
+        assert_eq!(kind(pki.client(&(cluster.url() + tail)).ping().await), ErrorKind::Config);
+    }
 }
