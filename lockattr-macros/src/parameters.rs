@@ -68,7 +68,8 @@ impl Parameters {
                 continue;
             }
             let name = local(&format!("argument{index}"));
-            locals.extend(code!(#(#cfg)* let mut #name = #name; #(#cfg)* let #pattern = #name;));
+            locals.extend(code!(#(#cfg)* let mut #name = #name;));
+            locals.extend(is_bound.then(|| code!(let #pattern = #name;)));
             locals.extend(bindings.iter().filter(|b| !b.is_silenced()).map(Binding::mention));
             *typed.pat = parse_quote_spanned!(name.span()=> mut #name);
             parameters.whole.extend(is_bound.then_some((name, pattern)));

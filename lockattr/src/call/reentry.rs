@@ -29,10 +29,12 @@ pub(super) struct Frame {
     parent: Option<Arc<Frame>>,
     /// Over the keys that it took itself.
     own: Option<Lease>,
-    gates: OnceLock<Box<Mutex<HashMap<Key, Arc<Gate>>>>>,
+    gates: OnceLock<Box<Gates>>,
     /// At the keys that it inherits, in key order.
     turns: Box<[Arc<Turn>]>,
 }
+
+type Gates = Mutex<HashMap<Key, Arc<Gate>>>;
 
 /// A read-write lock among the calls directly inside one holder of a key.
 #[derive(Default)]

@@ -39,7 +39,8 @@ pub(crate) fn start_background() -> io::Result<()> {
             match Builder::new_current_thread().enable_all().build() {
                 Ok(runtime) => {
                     runtime.spawn(std::future::poll_fn(move |cx| {
-                        Poll::Ready(drop(send.send(Ok((Handle::current(), cx.waker().clone())))))
+                        let _ = send.send(Ok((Handle::current(), cx.waker().clone())));
+                        Poll::Ready(())
                     }));
                     runtime.block_on(std::future::pending::<()>());
                 }

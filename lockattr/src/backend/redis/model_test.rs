@@ -288,7 +288,9 @@ impl Model {
     fn catch_up(&mut self) {
         let now = self.now();
         self.memory.advance(now);
-        self.callers.iter().for_each(|caller| drop(self.memory.look(caller.seat, now)));
+        for caller in &self.callers {
+            self.memory.look(caller.seat, now);
+        }
         for message in
             self.redis.lpop::<_, Vec<String>>("published", std::num::NonZero::new(999)).unwrap()
         {

@@ -162,7 +162,9 @@ impl Drop for Release {
 /// The releases that nobody awaits. The background thread looks at them in batches, since to wake
 /// it for each would cost more than the release. `None` while no task does.
 #[derive(Default)]
-pub(super) struct Hasty(Mutex<Option<Vec<(Release, Pending<bool>)>>>);
+pub(super) struct Hasty(Mutex<Option<Vec<Unawaited>>>);
+
+type Unawaited = (Release, Pending<bool>);
 
 impl Hasty {
     fn watch(release: Release, reply: Pending<bool>) {

@@ -11,9 +11,11 @@ use super::line::Line;
 use crate::types::key::Key;
 use crate::types::locked;
 
-/// Each line has the bell of its driver, which alone removes it.
+/// A line, and the bell of its driver, which alone removes it.
+type Driven = (Box<Line>, Arc<Notify>);
+
 #[derive(Default)]
-pub(crate) struct Lines(Mutex<BTreeMap<Key, (Box<Line>, Arc<Notify>)>>);
+pub(crate) struct Lines(Mutex<BTreeMap<Key, Driven>>);
 
 impl Lines {
     /// The server has granted the key to the place with this serial, for `span` after `from`.
