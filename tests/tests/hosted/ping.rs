@@ -35,7 +35,9 @@ async fn it_names_each_right_that_is_missing() {
         server.run(&["FLUSHALL"]);
     }
     server.run(&rules);
-    assert!(refusal(builder.clone().prefix("other:").build().unwrap()).await.contains("key"));
+    assert!(refusal(builder.clone().prefix("other:").build().unwrap()).await.contains("other:"));
+    let elsewhere = Client::builder(server.url() + "/1").credentials("locks", "secret");
+    assert!(refusal(elsewhere.build().unwrap()).await.contains("select"));
     assert!(refusal(builder.clone().replicas(1).build().unwrap()).await.contains("wait"));
     // With no prefix, it cannot know which keys will be locked.
     builder.prefix("").build().unwrap().ping().await.unwrap();

@@ -16,19 +16,24 @@ static PROBE: LazyLock<Script> = LazyLock::new(|| Script::new(include_str!("scri
 pub(super) async fn ping(net: Net, prefix: Prefix, format: &'static str) -> Result<()> {
     let names = net.survey(&format!("{}lockattr:ping:", prefix.as_str())).await?;
     let on_each = names.into_iter().map(async |name| {
-        match probe(&net, &format!("{name}{}", env::random()).into(), format).await {
+        let outcome = probe(&net, &format!("{name}{}", env::random()).into(), format).await;
+        match (outcome, prefix.as_str()) {
             // With no prefix, the user's rights may cover just the keys that it will lock.
-            Err(error)
-                if prefix.as_str().is_empty()
-                    && error.kind() == ErrorKind::Config
-                    && error.cause().contains("to access") =>
-            {
+            (Err(error), "") if is_about_the_key(&error) => {
                 probe(&net, &Key::default(), format).await
             }
-            outcome => outcome,
+            (Err(error), prefix) if is_about_the_key(&error) => Err(LockError::config(format!(
+                "the user's ACL must allow the keys under the prefix {prefix:?}: {}",
+                error.cause()
+            ))),
+            (outcome, _) => outcome,
         }
     });
     try_join_all(on_each).await.map(drop)
+}
+
+fn is_about_the_key(error: &LockError) -> bool {
+    error.kind() == ErrorKind::Config && error.cause().contains("to access")
 }
 
 async fn probe(net: &Net, key: &Key, format: &'static str) -> Result<()> {

@@ -195,7 +195,8 @@ end
 
 -- Nil for a key that holds anything but our lock.
 local function load(key)
-  local start = redis.pcall('getrange', key, '0', '639')
+  -- For a missing key, Kvrocks answers nil.
+  local start = redis.pcall('getrange', key, '0', '639') or ''
   if type(start) == 'table' then
     if start.err:find('WRONGTYPE') then return nil end
     error(start.err)

@@ -18,7 +18,7 @@ use super::node::Server;
 use super::url::Address;
 use crate::backend::Credentials;
 use crate::env;
-use crate::types::error::{ErrorKind, Result};
+use crate::types::error::{ErrorKind, LockError, Result};
 
 trait Stream: AsyncRead + AsyncWrite + Send + Unpin {}
 impl<T: AsyncRead + AsyncWrite + Send + Unpin> Stream for T {}
@@ -46,7 +46,15 @@ pub(super) async fn connect(
     pushes: impl AsyncPushSender + Clone,
 ) -> Result<Connection> {
     let Some(provider) = &server.context.provider else {
-        return log_in(server, server.context.credentials.as_ref(), pushes).await;
+        let credentials = server.context.credentials.as_ref();
+        let is_name_only = credentials.is_some_and(|credentials| credentials.password.is_empty());
+        return log_in(server, credentials, pushes).await.map_err(|error| match error.kind() {
+            ErrorKind::Config if is_name_only => LockError::config(format!(
+                "{}; `name@host` is a user, and a password alone is `:password@host`",
+                error.cause()
+            )),
+            _ => error,
+        });
     };
     let credentials = provider.credentials().await?;
     match log_in(server, Some(&credentials), pushes.clone()).await {

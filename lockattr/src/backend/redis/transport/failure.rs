@@ -126,8 +126,9 @@ pub(super) fn from_connecting(address: &str, error: &RedisError) -> LockError {
     } else if error.kind() == RedisKind::AuthenticationFailed
         || says(&["WRONGPASS", "AUTH", "auth", "password"])
     {
-        "refused the user name or password; in a URL, a password alone is written `:password@`"
-            .into()
+        "refused the user name or password".into()
+    } else if error.code() == Some("NOPERM") {
+        "does not let this user SELECT a database".into()
     } else if says(&["DB index", "SELECT", "select"]) {
         "refused the database number".into()
     } else if error.kind() == RedisKind::InvalidClientConfig {

@@ -99,7 +99,8 @@ impl Node {
     }
 
     pub(super) fn outage(&self) -> Option<LockError> {
-        locked(&self.server.outage).clone()
+        let is_connected = locked(&self.links).iter().any(|(_, link)| link.has_connected());
+        locked(&self.server.outage).clone().filter(|_| !is_connected)
     }
 
     pub(super) fn address(&self) -> &Address {

@@ -99,6 +99,11 @@ pub(super) fn parse(text: &str) -> Result<Url, String> {
     let (rest, is_insecure) =
         rest.strip_suffix("#insecure").map_or((rest, false), |rest| (rest, true));
     let (rest, query) = rest.split_once('?').unwrap_or((rest, ""));
+    if rest.contains(",password=") || rest.contains(",ssl=") {
+        return Err(
+            "this is a .NET connection string: write it as rediss://:password@host:port".into()
+        );
+    }
     let (hosts, path) = rest.split_once('/').unwrap_or((rest, ""));
     let default_port = if topology == "sentinel" { 26379 } else { 6379 };
     let addresses = hosts
@@ -181,6 +186,8 @@ fn apply_query(url: &mut Url, query: &str) -> Result<(), String> {
             ("ssl_cert_reqs", "none" | "cert_none") => url.is_insecure = true,
             ("ssl_cert_reqs", "required" | "cert_required" | "optional" | "cert_optional") => {}
             ("ssl_cert_reqs", _) => return Err("the URL's `ssl_cert_reqs` must be `required` or `none`".into()),
+            ("ssl" | "tls", "true") if url.tls => {}
+            ("ssl" | "tls", _) => return Err("the scheme chooses encryption: write rediss:// for TLS, and redis:// for none".into()),
             ("protocol", _) => url.is_resp2 = matches!(word.as_str(), "resp2" | "2"),
             // It picks IPv4 or IPv6 for other clients. Every address of a name is tried here.
             ("family", _) => {}
@@ -253,6 +260,8 @@ mod tests {
             ("localhost:6379", "must start with"),
             ("hunter2://h", "must start with"),
             ("redis://", "host"),
+            ("redis://h?ssl=true", "rediss://"),
+            ("redis://h:1,password=hunter2,ssl=True", "connection string"),
             ("redis://h?replicas=hunter2", "number"),
             ("redis://h?sentinel_pass=hunter2", "sentinel://"),
             ("redis:hunter2", "must start with"),
