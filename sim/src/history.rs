@@ -34,8 +34,8 @@ pub struct History {
 #[derive(Default)]
 pub struct Room {
     inside: Vec<Guest>,
-    /// The calls that wait for it in arrival order, and since when.
-    pub waiting: BTreeMap<u64, Duration>,
+    /// The calls that wait for it in arrival order, and from when until when.
+    pub waiting: BTreeMap<u64, (Duration, Duration)>,
     /// The highest fence, and the acquisition that drew it.
     pub fence: (i64, u64),
     /// Until when `min_hold` keeps others out.

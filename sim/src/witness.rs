@@ -55,7 +55,7 @@ impl Witness {
             keys: RefCell::new(keys.clone()),
         };
         if witness.is_in_order() {
-            history.room(&keys[0]).waiting.insert(id, began);
+            history.room(&keys[0]).waiting.insert(id, (began, began.saturating_add(call.wait)));
         }
         witness
     }
@@ -152,7 +152,7 @@ impl Witness {
                 (
                     room.waiting
                         .iter()
-                        .find(|(_, began)| **began + head_start < self.began)
+                        .find(|(_, (began, end))| *began + head_start < self.began && now < *end)
                         .map(|(id, _)| *id),
                     kept_until,
                 )
