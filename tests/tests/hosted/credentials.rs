@@ -2,7 +2,7 @@ use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use std::sync::{Arc, Mutex};
 
 use lockattr::{Client, ErrorKind};
-use lockattr_tests::{Server, eventually, kind, ms, soon};
+use lockattr_tests::{Server, eventually, kind, ms};
 
 use crate::{contend, renews};
 
@@ -81,18 +81,19 @@ async fn a_provider_that_fails_is_unavailable_and_is_asked_again() {
         Client::builder(server.url()).credentials_provider(provider).connect_timeout(ms(400));
     let client = builder.clone().build().unwrap();
     assert_eq!(kind(client.ping().await), ErrorKind::Unavailable);
+    // A dial with the previous answer may still be under way.
     for (given, expected, cause) in [
         (Err("no token"), ErrorKind::Unavailable, "no token"),
         (Ok("wr0ng"), ErrorKind::Config, "password"),
     ] {
         *answer.lock().unwrap() = Some(given);
-        let error = client.ping().await.unwrap_err();
-        let text = format!("{error} {builder:?}");
-        assert!(
-            error.kind() == expected && text.contains(cause) && !text.contains("wr0ng"),
-            "{text}"
-        );
+        eventually!(cause, {
+            let error = client.ping().await.unwrap_err();
+            let text = format!("{error} {builder:?}");
+            assert!(!text.contains("wr0ng"), "{text}");
+            error.kind() == expected && text.contains(cause)
+        });
     }
     *answer.lock().unwrap() = Some(Ok("s3cret"));
-    soon(client.lock("k").wait_forever().run(async {})).await.unwrap();
+    eventually!("it is let in", client.lock("k").run(async {}).await.is_ok());
 }

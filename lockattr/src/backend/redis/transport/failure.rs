@@ -102,7 +102,9 @@ pub(super) fn of_hello(error: &RedisError) -> Greeting {
     }
     let words =
         ["unknown command", "Unknown command", "unsupported command", "NOPROTO", "invalid request"];
-    if error.kind() == RedisKind::RESP3NotSupported || says(error, &words) {
+    // Some ask for a password before they admit to lacking a command.
+    let wants_auth = error.code() == Some("NOAUTH");
+    if error.kind() == RedisKind::RESP3NotSupported || wants_auth || says(error, &words) {
         Greeting::Unknown
     } else {
         Greeting::Failed
