@@ -50,6 +50,13 @@ pub fn until(what: &str, mut condition: impl FnMut() -> bool) {
     }
 }
 
+/// A server, and a proxy in front of it.
+pub fn proxied() -> (Server, Proxy) {
+    let server = Server::start();
+    let proxy = Proxy::to(server.port);
+    (server, proxy)
+}
+
 /// The future's output, unless it hangs.
 pub async fn soon<F: IntoFuture>(future: F) -> F::Output {
     tokio::time::timeout(PATIENCE, future).await.expect("the future hung")

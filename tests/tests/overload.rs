@@ -9,16 +9,10 @@ use futures_util::FutureExt;
 use futures_util::future::{join_all, try_join_all};
 use lockattr::{Client, ErrorKind, Guard, Lock};
 use lockattr_tests::{
-    Deployment, Proxy, Racy, Server, Topology, eventually, has_waiters, kind, ms, offer, soon,
+    Deployment, Racy, Server, Topology, eventually, has_waiters, kind, ms, offer, proxied, soon,
 };
 use tokio::sync::Barrier;
 use tokio::time::{Instant, sleep, timeout};
-
-fn proxied() -> (Server, Proxy) {
-    let server = Server::start();
-    let proxy = Proxy::to(server.port);
-    (server, proxy)
-}
 
 #[tokio::test(flavor = "multi_thread")]
 async fn a_burst_is_served_to_its_end_and_leaves_nothing() {

@@ -2,9 +2,7 @@ use std::future::pending;
 use std::time::{Duration, Instant};
 
 use lockattr::{Client, ErrorKind, Protocol};
-use lockattr_tests::{Proxy, Server, Trap, eventually, has_waiters, kind, ms, soon};
-
-use crate::proxied;
+use lockattr_tests::{Proxy, Server, Trap, eventually, has_waiters, kind, ms, proxied, soon};
 
 #[tokio::test]
 async fn wait_bounds_io_too() {
