@@ -9,6 +9,10 @@ use redis::AsyncCommands;
 use redis::aio::MultiplexedConnection;
 use tokio::task::JoinSet;
 
+/// No distributed lock can beat it.
+pub const LIMIT: &str = "the limit: a local mutex";
+static MUTEX: tokio::sync::Mutex<()> = tokio::sync::Mutex::const_new(());
+
 const TTL: Duration = Duration::from_secs(30);
 const EAGER_RETRY: Duration = Duration::from_millis(2);
 
@@ -19,6 +23,15 @@ pub struct Work {
     pub tasks: usize,
     /// All tasks share one key, and the body reads and writes a counter. Otherwise it is empty.
     pub hot: bool,
+    pub setting: Setting,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Setting {
+    Loopback,
+    /// Every request, the body's too, takes 1 ms each way.
+    Link,
+    Quorum,
 }
 
 pub struct Sample {
@@ -31,7 +44,9 @@ pub struct Sample {
 
 pub enum Locker {
     Lockattr(Client),
+    LockattrBatched(Client),
     LockattrBackground(Client),
+    Mutex,
     Bare(MultiplexedConnection, redis::Script),
     Rslock(rslock::LockManager),
     AsyncRedisLock(async_redis_lock::Locker),
@@ -55,35 +70,49 @@ async fn background(
     body.await
 }
 
+#[distributed_lock(key = "<key>", client = client, wait = "forever", order = "batched")]
+async fn batched(
+    client: &Client,
+    key: &str,
+    body: impl Future<Output = Result<Instant>>,
+) -> Result<Instant> {
+    body.await
+}
+
 pub async fn connect(url: &str) -> Result<MultiplexedConnection> {
     let config = redis::AsyncConnectionConfig::new().set_response_timeout(None);
     Ok(redis::Client::open(url)?.get_multiplexed_async_connection_with_config(&config).await?)
 }
 
 impl Locker {
-    pub const NAMES: [&str; 6] = [
+    pub const NAMES: [&str; 8] = [
         "lockattr",
+        "lockattr, batched",
         "lockattr, background release",
         "bare SET NX, 2 ms retry",
         "rslock",
         "rslock, 2 ms retry",
         "async-redis-lock",
+        LIMIT,
     ];
 
-    /// By its index in `NAMES`.
-    pub async fn open(index: usize, url: &str) -> Result<Self> {
+    /// By its index in `NAMES`. Several URLs are a quorum.
+    pub async fn open(index: usize, urls: &[String]) -> Result<Self> {
         let release = "if redis.call('get', KEYS[1]) == ARGV[1] then return redis.call('del', KEYS[1]) end return 0";
-        let mut rslock = rslock::LockManager::new(vec![url]);
+        let (url, mut rslock) = (&urls[0], rslock::LockManager::new(urls.to_vec()));
+        let client = if urls.len() > 1 { Client::quorum(urls)? } else { Client::open(url)? };
         Ok(match index {
-            0 => Self::Lockattr(Client::open(url)?),
-            1 => Self::LockattrBackground(Client::open(url)?),
-            2 => Self::Bare(connect(url).await?, redis::Script::new(release)),
-            3 => Self::Rslock(rslock),
-            4 => {
+            0 => Self::Lockattr(client),
+            1 => Self::LockattrBatched(client),
+            2 => Self::LockattrBackground(client),
+            3 => Self::Bare(connect(url).await?, redis::Script::new(release)),
+            4 => Self::Rslock(rslock),
+            5 => {
                 rslock.set_retry(u32::MAX, EAGER_RETRY);
                 Self::Rslock(rslock)
             }
-            _ => Self::AsyncRedisLock(async_redis_lock::Locker::from_redis_url(url).await?),
+            6 => Self::AsyncRedisLock(async_redis_lock::Locker::from_redis_url(url).await?),
+            _ => Self::Mutex,
         })
     }
 
@@ -95,6 +124,11 @@ impl Locker {
     ) -> Result<Instant> {
         match self {
             Self::Lockattr(client) => awaited(client, key, body).await,
+            Self::LockattrBatched(client) => batched(client, key, body).await,
+            Self::Mutex => {
+                let _guard = MUTEX.lock().await;
+                body.await
+            }
             Self::LockattrBackground(client) => background(client, key, body).await,
             Self::Bare(connection, release) => {
                 let (mut connection, mut set) = (connection.clone(), redis::cmd("SET"));

@@ -20,6 +20,8 @@ enum Part {
     Spread,
     Hot,
     Crowd,
+    Link,
+    Quorum,
     Topologies,
     Overload,
     Stress,
@@ -55,7 +57,9 @@ async fn main() -> anyhow::Result<()> {
     }
     let wanted = |part| args.parts.is_empty() || args.parts.contains(&part);
     let plan = speed::Plan { rounds: args.rounds, turn: Duration::from_millis(args.millis) };
-    let parts = [Part::Lone, Part::Spread, Part::Hot, Part::Crowd].into_iter().zip(speed::WORKS);
+    let parts = [Part::Lone, Part::Spread, Part::Hot, Part::Crowd, Part::Link, Part::Quorum]
+        .into_iter()
+        .zip(speed::WORKS);
     let works: Vec<_> = parts.filter(|(part, _)| wanted(*part)).map(|(_, work)| work).collect();
     if !works.is_empty() {
         let panels = speed::against_peers(&works, plan, &args.only).await?;

@@ -6,12 +6,14 @@ use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use lockattr::{Client, LockError, distributed_lock};
+use lockattr::{Client, Guard, LockError, distributed_lock};
 use lockattr_tests::Server;
 use tokio::sync::Semaphore;
 use tokio::task::JoinSet;
 
 const TTL: Duration = Duration::from_secs(6);
+/// The default, for a million leases.
+const LONG_TTL: Duration = Duration::from_secs(30);
 
 static ENTERED: AtomicUsize = AtomicUsize::new(0);
 static FINISH: Semaphore = Semaphore::const_new(0);
@@ -21,6 +23,7 @@ pub fn report() -> Result<()> {
     for (what, count) in [
         ("guards", 10_000),
         ("guards", 100_000),
+        ("guards", 1_000_000),
         ("tasks", 10_000),
         ("tasks", 100_000),
         ("peer", 10_000),
@@ -83,9 +86,10 @@ pub async fn probe(what: &str, count: usize, url: &str) -> Result<()> {
         })
     };
     use_keys(10_000).await?;
+    let ttl = if count > 100_000 { LONG_TTL } else { TTL };
     let before = resident_bytes()?;
     let held = async || {
-        tokio::time::sleep(TTL * 3).await;
+        tokio::time::sleep((TTL * 3).max(ttl * 4 / 3)).await;
         anyhow::Ok(format!("{} bytes each", (resident_bytes()? - before) / count))
     };
     let (title, memory, lost) = match what {
@@ -99,12 +103,14 @@ pub async fn probe(what: &str, count: usize, url: &str) -> Result<()> {
         }
         "guards" => {
             let guards = for_all(count, |number| {
-                let lock = client.lock(format!("lease:{number}")).ttl(TTL);
+                let lock = client.lock(format!("lease:{number}")).ttl(ttl);
                 async move { Ok(lock.acquire().await?) }
             });
-            let (guards, memory, mut lost) = (guards.await?, held().await?, 0);
-            for guard in guards {
-                lost += usize::from(guard.release().await.is_err());
+            let (mut guards, memory, mut lost) = (guards.await?, held().await?, 0);
+            while !guards.is_empty() {
+                let some = guards.drain(guards.len().saturating_sub(100)..).map(Guard::release);
+                let outcomes = some.collect::<JoinSet<_>>().join_all().await;
+                lost += outcomes.iter().filter(|outcome| outcome.is_err()).count();
             }
             ("guards", memory, lost)
         }

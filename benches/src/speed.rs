@@ -4,17 +4,27 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
-use lockattr_tests::{Deployment, Server, Topology};
+use lockattr_tests::{Deployment, Proxy, Server, Topology, ms};
 
 use crate::chart::Panel;
-use crate::contender::{Locker, Sample, Work, connect, drive};
+use crate::contender::{LIMIT, Locker, Sample, Setting, Work, connect, drive};
 use crate::external::External;
 
-pub const WORKS: [Work; 4] = [
-    Work { title: "1 task, empty body", clients: 1, tasks: 1, hot: false },
-    Work { title: "512 tasks, each on its own key", clients: 1, tasks: 512, hot: false },
-    Work { title: "64 tasks in 4 clients on one key", clients: 4, tasks: 64, hot: true },
-    Work { title: "640 tasks in 4 clients on one key", clients: 4, tasks: 640, hot: true },
+const HOT: Work = Work {
+    title: "64 tasks in 4 clients on one key",
+    clients: 4,
+    tasks: 64,
+    hot: true,
+    setting: Setting::Loopback,
+};
+
+pub const WORKS: [Work; 6] = [
+    Work { title: "1 task, empty body", clients: 1, tasks: 1, hot: false, ..HOT },
+    Work { title: "512 tasks, each on its own key", clients: 1, tasks: 512, hot: false, ..HOT },
+    HOT,
+    Work { title: "640 tasks in 4 clients on one key", tasks: 640, ..HOT },
+    Work { title: "64 tasks on one key, over a 1 ms link", setting: Setting::Link, ..HOT },
+    Work { title: "64 tasks on one key, on a quorum of 3", setting: Setting::Quorum, ..HOT },
 ];
 
 #[derive(Clone, Copy)]
@@ -54,6 +64,9 @@ fn median(sorted: &[f64]) -> f64 {
 
 fn takes_part(name: &str, work: Work) -> bool {
     match name {
+        "lockattr" | "rslock" => true,
+        "lockattr, batched" | LIMIT => work.hot,
+        _ if work.setting == Setting::Quorum => false,
         // Uncontended, these are the same as their siblings or slower.
         "rslock, 2 ms retry" | "Redisson fair lock" => work.hot,
         // Its waiters poll in step, and leave at about ten a second when a turn ends.
@@ -62,14 +75,14 @@ fn takes_part(name: &str, work: Work) -> bool {
     }
 }
 
-/// `server` holds the counter.
+/// `server` holds the counter, which bodies reach at `url`.
 async fn measure(
     contenders: &mut [Contender],
-    server: &Server,
+    (server, url): (&Server, &str),
     work: Work,
     plan: Plan,
 ) -> Result<Vec<Row>> {
-    let store = connect(&server.url()).await?;
+    let store = connect(url).await?;
     let mut entrants: Vec<_> = contenders
         .iter_mut()
         .filter(|c| takes_part(&c.name, work))
@@ -127,66 +140,85 @@ async fn measure(
     Ok(entrants.into_iter().map(row).collect())
 }
 
-pub async fn against_peers(works: &[Work], plan: Plan, only: &[String]) -> Result<Vec<Panel>> {
-    let server = Server::start();
-    let url = server.url();
-    println!(
-        "Redis {}, {} cores",
-        server.info::<String>("redis_version").unwrap_or_default(),
-        std::thread::available_parallelism()?
-    );
-    let wanted = |name: &str| only.is_empty() || only.iter().any(|other| other == name);
-    let mut contenders = Vec::new();
+/// Those that take part in any of `works`.
+async fn contenders(urls: &[String], works: &[Work], only: &[String]) -> Result<Vec<Contender>> {
+    let wanted = |name: &str| {
+        (only.is_empty() || only.iter().any(|other| other == name))
+            && works.iter().any(|work| takes_part(name, *work))
+    };
+    let (url, mut contenders) = (urls[0].as_str(), Vec::new());
     for (index, name) in Locker::NAMES.into_iter().enumerate().filter(|(_, name)| wanted(name)) {
         let mut lockers = Vec::new();
         for _ in 0..4 {
-            lockers.push(Locker::open(index, &url).await?);
+            lockers.push(Locker::open(index, urls).await?);
         }
         contenders.push(Contender { name: name.into(), runner: Runner::Rust(lockers.into()) });
     }
     for (name, peer, arguments, tools) in [
-        ("Redisson RLock", "redisson", &["Bench.java", &url, "plain"][..], &["java", "mvn"][..]),
-        ("Redisson fair lock", "redisson", &["Bench.java", &url, "fair"], &["java", "mvn"]),
-        ("redsync", "redsync", &[&url], &["go"]),
+        ("Redisson RLock", "redisson", &["Bench.java", url, "plain"][..], &["java", "mvn"][..]),
+        ("Redisson fair lock", "redisson", &["Bench.java", url, "fair"], &["java", "mvn"]),
+        ("redsync", "redsync", &[url], &["go"]),
     ] {
-        if !wanted(name) {
-            continue;
-        }
-        match External::start(peer, arguments, tools) {
-            Some(peer) => {
+        match wanted(name).then(|| External::start(peer, arguments, tools)) {
+            Some(Some(peer)) => {
                 contenders.push(Contender { name: name.into(), runner: Runner::External(peer) })
             }
-            None => println!("{name}: not run; it needs {}", tools.join(" and ")),
+            Some(None) => println!("{name}: not run; it needs {}", tools.join(" and ")),
+            None => {}
         }
     }
+    Ok(contenders)
+}
 
+pub async fn against_peers(works: &[Work], plan: Plan, only: &[String]) -> Result<Vec<Panel>> {
+    let servers = [(); 3].map(|()| Server::start());
+    let link = Proxy::to(servers[0].port);
+    link.set_delay(ms(1));
+    println!(
+        "Redis {}, {} cores",
+        servers[0].info::<String>("redis_version").unwrap_or_default(),
+        std::thread::available_parallelism()?
+    );
     let mut panels = Vec::new();
-    for &work in works {
-        let rows = measure(&mut contenders, &server, work, plan).await?;
-        let (heads, rules) =
-            if work.hot { (" Worst wait, ms | Turns per task |", "--:|--:|") } else { ("", "") };
-        println!(
-            "\n### {}\n\n| Lock | Per second | Range | lockattr is | Redis µs each |{heads}\n|---|--:|--:|--:|--:|{rules}",
-            work.title
-        );
-        for Row { name, rates, worst_wait, turns_each: (fewest, most), redis_micros } in &rows {
-            let (rate, low, high) = (median(rates), rates[0], rates[rates.len() - 1]);
-            let fairness = if work.hot {
-                format!(" {worst_wait:.0} | {fewest}–{most} |")
-            } else {
-                String::new()
-            };
-            println!(
-                "| {name} | {rate:.0} | {low:.0}–{high:.0} | {:.2}x | {redis_micros:.1} |{fairness}",
-                median(&rows[0].rates) / rate
-            );
+    for works in works.chunk_by(|a, b| a.setting == b.setting) {
+        let urls = match works[0].setting {
+            Setting::Loopback => vec![servers[0].url()],
+            Setting::Link => vec![link.url()],
+            Setting::Quorum => servers.iter().map(Server::url).collect(),
+        };
+        let mut contenders = contenders(&urls, works, only).await?;
+        for &work in works {
+            let rows = measure(&mut contenders, (&servers[0], &urls[0]), work, plan).await?;
+            print_table(work, &rows);
+            panels.push(Panel {
+                title: work.title,
+                bars: rows.into_iter().map(|row| (row.name, median(&row.rates))).collect(),
+            });
         }
-        panels.push(Panel {
-            title: work.title,
-            bars: rows.into_iter().map(|row| (row.name, median(&row.rates))).collect(),
-        });
     }
     Ok(panels)
+}
+
+fn print_table(work: Work, rows: &[Row]) {
+    let limit = rows.iter().find(|row| row.name == LIMIT).map(|row| median(&row.rates));
+    let (heads, rules) = match limit {
+        Some(_) => (" Of the limit | Worst wait, ms | Turns per task |", "--:|--:|--:|"),
+        None => ("", ""),
+    };
+    println!(
+        "\n### {}\n\n| Lock | Per second | Range | lockattr is | Redis µs each |{heads}\n|---|--:|--:|--:|--:|{rules}",
+        work.title
+    );
+    for Row { name, rates, worst_wait, turns_each: (fewest, most), redis_micros } in rows {
+        let (rate, low, high) = (median(rates), rates[0], rates[rates.len() - 1]);
+        let fairness = limit
+            .map(|limit| format!(" {:.2} | {worst_wait:.0} | {fewest}–{most} |", rate / limit));
+        println!(
+            "| {name} | {rate:.0} | {low:.0}–{high:.0} | {:.2}x | {redis_micros:.1} |{}",
+            median(&rows[0].rates) / rate,
+            fairness.unwrap_or_default()
+        );
+    }
 }
 
 pub async fn across_topologies(plan: Plan) -> Result<()> {
@@ -211,7 +243,7 @@ pub async fn across_topologies(plan: Plan) -> Result<()> {
     }
     let mut columns = Vec::new();
     for work in &WORKS[..3] {
-        columns.push(measure(&mut contenders, &store, *work, plan).await?);
+        columns.push(measure(&mut contenders, (&store, &store.url()), *work, plan).await?);
     }
     println!(
         "\n### Topologies\n\n| Per second | 1 task | 512 tasks, own keys | 64 tasks, one key |\n|---|--:|--:|--:|"

@@ -49,6 +49,9 @@ pub async fn report(only: &[String]) -> Result<()> {
         holders("permits", |lock| lock.permits(10_000)).await;
         reads_and_a_write().await?;
     }
+    if wanted("several") {
+        several_keys().await?;
+    }
     if wanted("rest") {
         segments().await?;
         tokio::task::spawn_blocking(dropped_runtime).await??;
@@ -113,6 +116,20 @@ async fn burst(topology: Topology, is_dropped: bool) -> Result<()> {
         if held.release().await.is_ok() { "kept" } else { "LOST" },
         count(&free.iter().map(Result::is_ok).collect::<Vec<_>>()),
         count(&after),
+    );
+    Ok(())
+}
+
+async fn several_keys() -> Result<()> {
+    let (_server, link) = lockattr_tests::proxied();
+    link.set_delay(ms(10));
+    let client = link.client();
+    client.lock("warm").run(async {}).await?;
+    let start = Instant::now();
+    client.lock_all((0..1000).map(|number| format!("k{number}"))).run(async {}).await?;
+    println!(
+        "| 1,000 free keys in one call, at a 20 ms round trip | {:.0?} to take and release |",
+        start.elapsed()
     );
     Ok(())
 }

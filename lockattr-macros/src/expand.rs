@@ -163,6 +163,7 @@ fn lock(
     set("segments", expression(&options.segments));
     set("wait_forever", options.wait_forever.then(TokenStream::new));
     set("read", options.read.then(TokenStream::new));
+    set("batched", options.batched.then(TokenStream::new));
     set("finish_on_loss", options.finish_on_loss.then(TokenStream::new));
     set("release_in_background", options.release_in_background.then(TokenStream::new));
 

@@ -9,9 +9,9 @@ use syn::{Error, Expr, ExprLit, Ident, Lit, LitStr, Path, Result, Token};
 
 use crate::{duration, suggest};
 
-const NAMES: [&str; 17] = [
+const NAMES: [&str; 18] = [
     "key", "ttl", "wait", "retry", "renew", "max_hold", "min_hold", "mode", "permits", "segments",
-    "when", "client", "guard", "on_error", "on_lost", "release", "crate",
+    "when", "client", "guard", "on_error", "on_lost", "release", "order", "crate",
 ];
 
 /// What lock4j, `ShedLock` and Redisson call our options, in lower case without underscores.
@@ -43,6 +43,7 @@ pub(crate) struct Options {
     pub(crate) min_hold: Option<Time>,
     pub(crate) renew: Option<Expr>,
     pub(crate) read: bool,
+    pub(crate) batched: bool,
     pub(crate) permits: Option<Expr>,
     pub(crate) segments: Option<Expr>,
     pub(crate) when: Option<Expr>,
@@ -112,6 +113,7 @@ impl Options {
             "max_hold" => self.max_hold = Some(time(name, value)?),
             "min_hold" => self.min_hold = Some(time(name, value)?),
             "mode" => self.read = choice(name, &value, "write", "read")?,
+            "order" => self.batched = choice(name, &value, "arrival", "batched")?,
             "on_lost" => self.finish_on_loss = choice(name, &value, "cancel", "finish")?,
             "release" => self.release_in_background = choice(name, &value, "await", "background")?,
             "renew" => self.renew = Some(code(value, "renew = false")?),

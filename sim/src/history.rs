@@ -18,6 +18,8 @@ pub struct History {
     pub calls: u64,
     pub acquisitions: u64,
     pub losses: u64,
+    /// Turns that had their key from the turn before.
+    pub passes: u64,
     /// The rush's calls that ran to their end, in the second half of the storm.
     pub sales: u32,
     crashes: BTreeMap<usize, Duration>,
@@ -40,6 +42,8 @@ pub struct Room {
     pub fence: (i64, u64),
     /// Until when `min_hold` keeps others out.
     pub kept_until: Duration,
+    /// The token of the last batched turn, when its run began, and its turns so far.
+    pub run: (String, Duration, u32),
 }
 
 struct Guest {
@@ -80,7 +84,7 @@ impl Room {
 }
 
 pub struct Summary {
-    pub counts: [u64; 4],
+    pub counts: [u64; 5],
     pub digest: u64,
     pub failure: Option<String>,
 }
@@ -135,7 +139,7 @@ impl History {
                 scenario.seed
             )
         };
-        let counts = [self.calls, self.acquisitions, self.losses, faults];
+        let counts = [self.calls, self.acquisitions, self.losses, faults, self.passes];
         Summary { counts, digest: self.digest.finish(), failure: self.failure.as_ref().map(report) }
     }
 }

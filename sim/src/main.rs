@@ -40,7 +40,7 @@ thread_local! {
 
 fn run(seed: u64) -> Summary {
     let summary = std::panic::catch_unwind(|| world::run(seed));
-    let mut summary = summary.unwrap_or(Summary { counts: [0; 4], digest: 0, failure: None });
+    let mut summary = summary.unwrap_or(Summary { counts: [0; 5], digest: 0, failure: None });
     if let Some(panic) = PANIC.take() {
         summary.failure = Some(format!(
             "{}\nSeed {seed} failed: it {panic}",
@@ -73,7 +73,7 @@ fn main() -> ExitCode {
     });
 
     let (mut totals, mut digest, mut failed, end) =
-        ([0; 4], DefaultHasher::new(), 0, end.into_inner());
+        ([0; 5], DefaultHasher::new(), 0, end.into_inner());
     for (_, summary) in summaries.into_inner().unwrap().range(..end) {
         totals = std::array::from_fn(|at| totals[at] + summary.counts[at]);
         summary.digest.hash(&mut digest);
@@ -82,10 +82,10 @@ fn main() -> ExitCode {
             failed += 1;
         }
     }
-    let ([calls, acquisitions, losses, faults], seeds, digest) =
+    let ([calls, acquisitions, losses, faults, passes], seeds, digest) =
         (totals, end - first, digest.finish());
     println!(
-        "{seeds} seeds, {failed} failed, {calls} calls, {acquisitions} acquisitions, {losses} lost, {faults} faults, digest {digest:016x}"
+        "{seeds} seeds, {failed} failed, {calls} calls, {acquisitions} acquisitions, {passes} passed on, {losses} lost, {faults} faults, digest {digest:016x}"
     );
     ExitCode::from(failed)
 }

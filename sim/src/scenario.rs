@@ -68,6 +68,8 @@ pub struct Scenario {
     pub drift: f64,
     /// The share of calls that are dropped at an await.
     pub cancellations: f64,
+    /// The share of calls that are in batched order.
+    pub batched: f64,
     pub faults: Vec<Fault>,
     /// The mean time between two faults.
     pub fault_gap: Duration,
@@ -132,6 +134,7 @@ impl Scenario {
             latency: ms(*random.choice(&[0, 1, 1, 2, 5]).unwrap()),
             drift: *random.choice(&[0.0, 0.009]).unwrap(),
             cancellations: *random.choice(&[0.0, 0.05, 0.3]).unwrap(),
+            batched: *random.choice(&[0.0, 0.0, 0.4, 0.95]).unwrap(),
             faults,
             rush,
             fault_gap: ms(random.u64(100..1200)),

@@ -74,7 +74,7 @@ impl Witness {
         let is_plain = keys.len() == 1
             && keys[0] != SALE
             && inside.is_none()
-            && !matches!(kind, Kind::Segments(_));
+            && !matches!(kind, Kind::Segments(_) | Kind::Batched);
         is_plain && self.is_calm && !wait.is_zero() && self.world.scenario.has_queue()
     }
 
@@ -136,6 +136,9 @@ impl Witness {
         // Guarantee 8. The second of two joined calls has a `wait`, and waits for the first.
         let is_first_inside = self.call.inside.is_some() && self.call.wait == Duration::MAX;
         self.check(!is_first_inside || now == self.began, || "did not re-enter at once".into());
+        if self.call.kind == Kind::Batched && self.call.keys.len() == 1 {
+            self.take_turn(lease);
+        }
         // An earlier call is in the queue once its first two requests are through.
         let head_start = world.scenario.latency * 8 + ms(15);
         for name in self.rooms() {
@@ -163,6 +166,24 @@ impl Witness {
                 format!("entered {name} ahead of {passed:?}")
             });
         }
+    }
+
+    /// The bounds of a run, whose turns share a token.
+    fn take_turn(&self, lease: &Lease) {
+        let (now, mut history) = (self.world.now(), self.world.history.borrow_mut());
+        let run = &mut history.room(lease.key()).run;
+        if run.0 != lease.token() {
+            *run = (lease.token().into(), now, 0);
+        }
+        run.2 += 1;
+        let (length, turns) = (now - run.1, run.2);
+        history.passes += u64::from(turns > 1);
+        drop(history);
+        // With `min_hold` a request comes between the turn and its body.
+        let is_in_time = length <= ms(100) || !self.call.min_hold.is_zero();
+        self.check(turns <= 16 && is_in_time, || {
+            format!("has turn {turns} of a run, after {length:?}")
+        });
     }
 
     /// Guarantees 1, 2 and 6: whenever the body runs, its keys are its own.

@@ -25,6 +25,8 @@ pub enum Kind {
     Write,
     /// A write that releases in the background.
     Hasty,
+    /// A write in batched order.
+    Batched,
     /// A write through a guard that is dropped.
     Guard,
     Read,
@@ -89,6 +91,7 @@ impl Call {
             {
                 Kind::Read
             }
+            _ if random.f64() < scenario.batched => Kind::Batched,
             (0, _) => Kind::Hasty,
             (1, _) => Kind::Guard,
             (2, _) => Kind::Segments(segments),
@@ -99,7 +102,12 @@ impl Call {
         let mut call = Self {
             keys: vec![key(random)],
             kind,
-            ttl: pick(random, &[ms(400), ms(1000), LONGEST_TTL]),
+            // Only callers with one `ttl` pass a key on.
+            ttl: if kind == Kind::Batched && random.u8(..8) > 0 {
+                ms(1000)
+            } else {
+                pick(random, &[ms(400), ms(1000), LONGEST_TTL])
+            },
             wait: pick(random, &[Duration::ZERO, ms(150), ms(1000), ms(3000), Duration::MAX]),
             retry: pick(random, &[ms(20), ms(100), ms(100)]),
             renew: random.u8(..12) > 0,
@@ -120,7 +128,7 @@ impl Call {
         };
         match (kind, random.u8(..10)) {
             (Kind::Segments(_), _) => {}
-            (_, 0) => call.keys.extend([key(random), key(random)]),
+            (_, 0) => call.keys.extend((0..random.usize(1..5)).map(|_| key(random))),
             // A lease this long shows a release that was never made.
             (_, 1 | 2) => {
                 (call.keys, call.ttl) = (vec![format!("own{}", random.u64(..))], ms(600_000))
@@ -168,6 +176,7 @@ macro_rules! locked {
 locked! {
     write() [key = "<call.keys[]>"];
     hasty() [key = "<call.keys[]>", release = "background"];
+    batched() [key = "<call.keys[]>", order = "batched"];
     read() [key = "<call.keys[]>", mode = "read"];
     permit(count: u32) [key = "<call.keys[]>", permits = count];
     segment(key: &str, count: u32) [key = "<key>", segments = 0..count];
@@ -208,6 +217,7 @@ impl Worker {
         match call.kind {
             Kind::Write => write(self, call, witness).await,
             Kind::Hasty => hasty(self, call, witness).await,
+            Kind::Batched => batched(self, call, witness).await,
             Kind::Read => read(self, call, witness).await,
             Kind::Permits(permits) => permit(self, call, witness, permits).await,
             Kind::Segments(count) => segment(self, call, witness, &call.keys[0], count).await,
@@ -266,12 +276,13 @@ impl Worker {
     async fn rush(self, host: usize, rush: Rush) {
         let any = Call::random(&self.world.scenario, &mut Rng::with_seed(0));
         let wait = if rush.is_dropped { Duration::MAX } else { rush.patience };
+        let kind = if self.world.scenario.batched > 0.0 { Kind::Batched } else { Kind::Write };
         let call = Call {
             ttl: LONGEST_TTL,
             retry: ms(100),
             renew: true,
             work: SALE_WORK,
-            ..any.on(SALE, Kind::Write, wait, None)
+            ..any.on(SALE, kind, wait, None)
         };
         let mut next = Instant::now();
         while self.world.phase() < Phase::Draining {

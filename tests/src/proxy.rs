@@ -2,8 +2,10 @@
 
 use std::io::{Read, Write};
 use std::net::{Shutdown, TcpListener, TcpStream};
+use std::sync::mpsc::{Sender, channel};
 use std::sync::{Arc, Mutex, MutexGuard};
-use std::time::Duration;
+use std::thread::Scope;
+use std::time::{Duration, Instant};
 
 use lockattr::Client;
 
@@ -107,7 +109,7 @@ impl Proxy {
         }
     }
 
-    /// Holds up traffic in each direction.
+    /// Holds up traffic in each direction, as distance does: bytes do not wait for each other.
     pub fn set_delay(&self, delay: Duration) {
         self.state().delay = delay;
     }
@@ -142,7 +144,7 @@ fn accept(listener: &TcpListener, shared: &Arc<Mutex<State>>) {
             for from in 0..2 {
                 let (pipe, shared) = (pipe.clone(), shared.clone());
                 std::thread::spawn(move || {
-                    pump(&pipe, from, &shared);
+                    std::thread::scope(|scope| pump(scope, &pipe, from, &shared));
                     pipe.close();
                 });
             }
@@ -151,10 +153,10 @@ fn accept(listener: &TcpListener, shared: &Arc<Mutex<State>>) {
 }
 
 /// End 0 is the client's.
-fn pump(pipe: &Pipe, from: usize, shared: &Mutex<State>) {
+fn pump<'a>(scope: &'a Scope<'a, '_>, pipe: &'a Pipe, from: usize, shared: &Mutex<State>) {
     let (mut source, mut sink) = (&pipe.ends[from], &pipe.ends[1 - from]);
     let _ = sink.set_nodelay(true);
-    let mut buffer = vec![0; 64 * 1024];
+    let (mut buffer, mut line) = (vec![0; 64 * 1024], None);
     while let Ok(length @ 1..) = source.read(&mut buffer) {
         let bytes = &buffer[..length];
         let (mut state, mut fate) = (shared.lock().unwrap(), pipe.fate.lock().unwrap());
@@ -162,7 +164,7 @@ fn pump(pipe: &Pipe, from: usize, shared: &Mutex<State>) {
         if fate.0 {
             continue;
         }
-        let mut delay = state.delay;
+        let (latency, mut delay) = (state.delay, Duration::ZERO);
         if from == 0 {
             match state.trap.take_if(|(text, _)| String::from_utf8_lossy(bytes).contains(&**text)) {
                 Some((_, Trap::DelayRequest(extra))) => delay += extra,
@@ -179,8 +181,26 @@ fn pump(pipe: &Pipe, from: usize, shared: &Mutex<State>) {
         }
         drop((state, fate));
         std::thread::sleep(delay);
-        if sink.write_all(bytes).is_err() {
+        let is_open = if latency.is_zero() && line.is_none() {
+            sink.write_all(bytes).is_ok()
+        } else {
+            let line = line.get_or_insert_with(|| delay_line(scope, sink));
+            line.send((Instant::now() + latency, bytes.to_vec())).is_ok()
+        };
+        if !is_open {
             return;
         }
     }
+}
+
+/// Writes each piece when it is due.
+fn delay_line<'a>(scope: &'a Scope<'a, '_>, mut sink: &'a TcpStream) -> Sender<(Instant, Vec<u8>)> {
+    let (line, pieces) = channel::<(Instant, Vec<u8>)>();
+    scope.spawn(move || {
+        pieces.into_iter().try_for_each(|(due, bytes)| {
+            std::thread::sleep(due.saturating_duration_since(Instant::now()));
+            sink.write_all(&bytes)
+        })
+    });
+    line
 }

@@ -276,3 +276,31 @@ async fn a_crowd_of_clients_polls_less_often() {
         assert!(soon(calls).await.unwrap().iter().all(Result::is_ok));
     }
 }
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_run_of_batched_turns_makes_no_requests() {
+    let server = Server::start();
+    let client = server.client();
+    let guard = client.lock("k").acquire().await.unwrap();
+    let tasks: Vec<_> = (0..320)
+        .map(|_| tokio::spawn(client.lock("k").batched().wait_forever().run(async {})))
+        .collect();
+    has_waiters(&client, "k", 320).await;
+    let before = server.scripts_run();
+    guard.release().await.unwrap();
+    for task in tasks {
+        task.await.unwrap().unwrap();
+    }
+    // 20 runs of two scripts each, where arrival order takes one for each turn.
+    assert!(server.scripts_run() - before < 100);
+}
+
+#[tokio::test]
+async fn many_free_keys_take_a_few_round_trips() {
+    let (server, link) = lockattr_tests::proxied();
+    link.set_delay(ms(25));
+    let lock = link.client().lock_all((0..1000).map(|number| format!("k{number}")));
+    // One round trip for each key would take 50 s.
+    let held = lock.wait(ms(10_000)).run(async { server.keys().len() }).await;
+    assert_eq!((held.unwrap(), server.keys().len()), (1000, 0));
+}

@@ -106,6 +106,13 @@ impl Lock {
         self
     }
 
+    /// Lets this client pass the key straight to its own next batched caller, as
+    /// `order = "batched"` does.
+    pub fn batched(mut self) -> Self {
+        self.options.batched = true;
+        self
+    }
+
     /// Lets a body run to its end after a loss, as `on_lost = "finish"` does. The call still
     /// reports `Lost`.
     pub fn finish_on_loss(mut self) -> Self {

@@ -41,6 +41,8 @@ pub(crate) struct Bid {
     /// The token to try first. The grant may come with another.
     pub(crate) token: Token,
     pub(crate) is_one_of_several: bool,
+    /// The key may pass between this client's batched callers without a request.
+    pub(crate) is_batched: bool,
     pub(crate) terms: Terms,
     pub(crate) site: &'static Site,
     /// When the call began, which for a later key is before the bid.
@@ -63,18 +65,25 @@ pub(crate) struct Grant {
     pub(crate) has_waited: bool,
 }
 
+/// How a holder leaves its key.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Parting {
+    /// Keeps others out until exactly then.
+    pub(crate) keep_until: Option<Instant>,
+    /// Its lease lasted to the end, as far as it knows.
+    pub(crate) is_intact: bool,
+}
+
 /// A key that was granted. Dropping it releases in the background.
-///
-/// In each way of ending it, `keep_until` keeps others out until exactly then.
 pub(crate) trait Claim: Send + Sync {
     /// Raises the time left to `terms.ttl`. False if the key is no longer held.
     fn extend(&self, terms: Terms) -> Pending<bool>;
 
     /// Takes at most one I/O timeout. False if the key was no longer held. After an error, or if
     /// the future is dropped, the release goes on in the background.
-    fn release(self: Box<Self>, keep_until: Option<Instant>) -> Pending<bool>;
+    fn release(self: Box<Self>, parting: Parting) -> Pending<bool>;
 
-    fn abandon(self: Box<Self>, keep_until: Option<Instant>, reason: Abandoned);
+    fn abandon(self: Box<Self>, parting: Parting, reason: Abandoned);
 
     /// Asks to be told of a forced release, by a backend that needs no renewals to find one.
     /// False if there has already been one.

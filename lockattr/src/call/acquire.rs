@@ -1,20 +1,14 @@
 //! Takes a call's keys within its `wait`, and starts the lease.
 
-use std::sync::Arc;
-use std::time::Duration;
-
 use tokio::time::Instant;
 
 use super::request::Request;
-use super::{reentry, segments};
-use crate::backend::Bid;
+use super::{reentry, segments, several};
 use crate::env;
 use crate::lease::{Keeper, Lease};
 use crate::types::error::{ErrorKind, LockError, Result};
+use crate::types::key::Key;
 use crate::types::time::timeout_at;
-
-/// How long a call that found a later key busy stays to see the earlier ones released.
-const CLEAN_UP: Duration = Duration::from_millis(50);
 
 /// For a guard, which shares nothing with the call tree.
 pub(crate) async fn acquire_alone(request: Request) -> Result<(Keeper, Lease)> {
@@ -26,18 +20,18 @@ pub(crate) async fn acquire_alone(request: Request) -> Result<(Keeper, Lease)> {
 }
 
 /// All of a call's keys, before its lease has started.
-struct Taken {
-    keeper: Keeper,
-    lease: Lease,
-    has_waited: bool,
+pub(super) struct Taken {
+    pub(super) keeper: Keeper,
+    pub(super) lease: Lease,
+    pub(super) has_waited: bool,
 }
 
 pub(super) async fn acquire(request: &Request) -> Result<(Keeper, Lease)> {
     loop {
-        let Taken { keeper, lease, has_waited } = if request.segments.is_empty() {
-            all(request).await?
-        } else {
-            Box::pin(any(request)).await?
+        let Taken { keeper, lease, has_waited } = match &request.keys[..] {
+            _ if !request.segments.is_empty() => Box::pin(any(request)).await?,
+            [key] => first(request, key).await?,
+            _ => Box::pin(several::take_all(request)).await?,
         };
         let granted = Instant::now();
         let error = match timeout_at(request.wait.deadline(), keeper.start()).await {
@@ -64,38 +58,15 @@ pub(super) async fn acquire(request: &Request) -> Result<(Keeper, Lease)> {
     }
 }
 
-/// The keys are sorted, so two callers never wait for each other's.
-async fn all(request: &Request) -> Result<Taken> {
+pub(super) async fn first(request: &Request, key: &Key) -> Result<Taken> {
     let keeper = Keeper::new(&request.core.watchdog, request.policy, request.keys.len());
-    let (terms, mut token) = (keeper.hold().terms(), request.token());
-    let (mut lease, mut delayed_by) = (None, None);
-    for key in &request.keys {
-        let is_one_of_several = request.keys.len() > 1;
-        let bid = Bid {
-            is_one_of_several,
-            delayed_by: delayed_by.clone(),
-            ..request.bid(key, token, terms)
-        };
-        let grant = match Arc::clone(request.core.backend()).acquire(bid).await {
-            Ok(grant) => grant,
-            Err(error) => {
-                if error.kind() == ErrorKind::Busy && lease.is_some() {
-                    timeout_at(Some(Instant::now() + CLEAN_UP), keeper.release()).await;
-                }
-                return Err(error.for_key(request.short(key)));
-            }
-        };
-        token = grant.token.clone();
-        if grant.has_waited {
-            delayed_by = Some(key.clone());
-        }
-        lease.get_or_insert_with(|| {
-            Lease::new(keeper.hold(), key.clone(), token.text.clone(), None)
-        });
-        keeper.add(key.clone(), grant);
-    }
-    let lease = lease.ok_or_else(|| LockError::invalid("the list of keys is empty"))?;
-    Ok(Taken { keeper, lease, has_waited: delayed_by.is_some() })
+    let bid = request.bid(key, request.token(), keeper.hold().terms());
+    let grant = request.core.backend().clone().acquire(bid).await;
+    let grant = grant.map_err(|error| error.for_key(request.short(key)))?;
+    let lease = Lease::new(keeper.hold(), key.clone(), grant.token.text.clone(), None);
+    let has_waited = grant.has_waited;
+    keeper.add(key.clone(), grant);
+    Ok(Taken { keeper, lease, has_waited })
 }
 
 async fn any(request: &Request) -> Result<Taken> {

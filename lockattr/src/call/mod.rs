@@ -1,14 +1,15 @@
 //! One locked call, from its options to its release.
 //!
 //! `request` checks the options. `reentry` takes out the keys that the call's own callers hold, and
-//! `acquire` bids for the rest, or `segments` for any one of several. `entry` then polls the body for
-//! as long as the lease holds, drops it, and releases.
+//! `acquire` bids for the rest: through `several` for all of many, or `segments` for any one. `entry`
+//! then polls the body for as long as the lease holds, drops it, and releases.
 
 mod acquire;
 mod entry;
 mod reentry;
 mod request;
 mod segments;
+mod several;
 
 use std::sync::Arc;
 use std::time::Duration;

@@ -27,6 +27,7 @@ pub(crate) struct Options {
     pub(crate) wait: Option<Duration>,
     pub(crate) retry: Duration,
     pub(crate) read: bool,
+    pub(crate) batched: bool,
     pub(crate) permits: Option<u32>,
     pub(crate) segments: Option<Vec<u32>>,
     /// Its `ttl` and `limit` are filled in last.
@@ -43,6 +44,7 @@ pub(crate) struct Request {
     pub(super) began: Instant,
     pub(super) wait: Wait,
     pub(super) retry: Duration,
+    is_batched: bool,
     pub(super) policy: Policy,
 }
 
@@ -64,7 +66,8 @@ impl Request {
         Bid {
             key: key.clone(),
             token,
-            is_one_of_several: false,
+            is_one_of_several: self.keys.len() > 1 && self.segments.is_empty(),
+            is_batched: self.is_batched,
             terms,
             site,
             began,
@@ -100,6 +103,7 @@ impl Options {
             wait: None,
             retry: DEFAULT_RETRY,
             read: false,
+            batched: false,
             permits: None,
             segments: None,
             policy,
@@ -129,7 +133,12 @@ impl Options {
             Duration::ZERO => Wait::Never,
             wait => deadline_after(began, wait).map_or(Wait::Forever, Wait::Until),
         };
-        Ok(Request { core, keys, segments, began, wait, retry: self.retry, policy })
+        // Holders who share a key would only be held up by taking turns.
+        let is_batched = self.batched
+            && policy.limit == Limit::EXCLUSIVE
+            && keys.len() == 1
+            && segments.is_empty();
+        Ok(Request { core, keys, segments, began, wait, retry: self.retry, is_batched, policy })
     }
 
     fn limit(&self) -> Result<Limit> {

@@ -63,8 +63,8 @@ impl Keeper {
     /// Fails with `Lost` if the lease had ended early, or with why the release is unconfirmed.
     pub(crate) fn release(mut self) -> BoxFuture<'static, Result<()>> {
         Box::pin(async move {
-            let Some(Ending { claims, keep_until, .. }) = self.end() else { return Ok(()) };
-            let answers = join_all(claims.into_iter().map(|claim| claim.release(keep_until))).await;
+            let Some(Ending { claims, parting, .. }) = self.end() else { return Ok(()) };
+            let answers = join_all(claims.into_iter().map(|claim| claim.release(parting))).await;
             let fault = self.hold.step(|state, _, now| {
                 if let Some(slot) = answers.iter().position(|held| matches!(held, Ok(false))) {
                     state.found_gone(slot, now);
@@ -85,8 +85,8 @@ impl Keeper {
     }
 }
 
-fn abandon(Ending { claims, keep_until, .. }: Ending, reason: Abandoned) {
-    claims.into_iter().for_each(|claim| claim.abandon(keep_until, reason));
+fn abandon(Ending { claims, parting, .. }: Ending, reason: Abandoned) {
+    claims.into_iter().for_each(|claim| claim.abandon(parting, reason));
 }
 
 impl Drop for Keeper {

@@ -11,7 +11,7 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use crate::backend::Claim;
+use crate::backend::{Claim, Parting};
 use crate::types::error::{ErrorKind, LockError};
 use crate::types::key::Key;
 use crate::types::options::{Policy, Terms};
@@ -70,8 +70,7 @@ pub(crate) enum Check {
 /// What is left to release.
 pub(super) struct Ending {
     pub(super) claims: Vec<Box<dyn Claim>>,
-    /// The end of `min_hold`, if that is still to come.
-    pub(super) keep_until: Option<Instant>,
+    pub(super) parting: Parting,
     pub(super) was_running: bool,
 }
 
@@ -179,7 +178,9 @@ impl State {
         let keep_until =
             self.started.map(|started| started + self.policy.min_hold).filter(|until| now < *until);
         let claims = self.slots.iter_mut().filter_map(|slot| slot.claim.take()).collect();
-        Ending { claims, keep_until, was_running }
+        let parting =
+            Parting { keep_until, is_intact: self.started.is_some() && self.loss.is_none() };
+        Ending { claims, parting, was_running }
     }
 
     /// It is past `max_hold`, with no body that would have to be dropped first.

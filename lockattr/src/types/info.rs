@@ -3,8 +3,8 @@
 use std::fmt;
 use std::time::Duration;
 
-use super::options::Limit;
-use super::token;
+use super::options::{Limit, Terms};
+use super::token::{self, Token};
 
 /// A snapshot of one lock, from [`Client::inspect`](crate::Client::inspect).
 #[derive(Clone, Debug)]
@@ -84,6 +84,11 @@ impl Holder {
     #[must_use]
     pub fn permits(&self) -> Option<u32> {
         (self.limit != Limit::READ).then_some(self.limit.0)
+    }
+
+    /// One that has just been granted its key.
+    pub(crate) fn of(token: &Token, terms: Terms) -> Self {
+        Self { token: Some(token.text.to_string()), time_left: Some(terms.ttl), limit: terms.limit }
     }
 
     /// It has no owner and no expiry, so it will never come free.

@@ -55,6 +55,17 @@ fn push_word(text: &mut String, word: &str, limit: usize) {
     text.extend(tail.map(|byte| if byte.is_ascii_graphic() { char::from(byte) } else { '?' }));
 }
 
+impl Token {
+    /// Any token's text, with the serial that it has if it is one of ours.
+    pub(crate) fn from_text(text: &str) -> Self {
+        let field = text.strip_prefix(MARKER).and_then(|fields| fields.split([':', ',']).nth(1));
+        Self {
+            text: text.into(),
+            serial: field.and_then(|serial| serial.parse().ok()).unwrap_or(0),
+        }
+    }
+}
+
 pub(crate) struct Origin<'a> {
     pub(crate) process: u32,
     pub(crate) host: &'a str,

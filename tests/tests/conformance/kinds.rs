@@ -215,3 +215,19 @@ pub async fn no_waiter_stays_behind_a_stuck_segment(Pair { a, b }: Pair) {
         .unwrap();
     assert_eq!(count.get(), 9);
 }
+
+pub async fn overlapping_lists(Pair { a, b }: Pair) {
+    let counts: Vec<_> = (0..40).map(|_| Racy::default()).collect();
+    // Each list begins with a key of its own, so that they meet in the middle of a wave.
+    let work = async |number: usize| {
+        let shared = || (0..40).filter(|key| (key + number) % 3 > 0);
+        let keys = shared().map(|key| format!("k{key}")).chain([format!("a{number}")]);
+        let lock = [&a, &b][number % 2].lock_all(keys).wait_forever();
+        for _ in 0..2 {
+            let body = futures_util::future::join_all(shared().map(|key| counts[key].increment()));
+            lock.clone().run(body).await.unwrap();
+        }
+    };
+    futures_util::future::join_all((0..6).map(work)).await;
+    assert!(counts.iter().all(|count| count.get() == 8));
+}

@@ -1,6 +1,7 @@
 //! One suite for every backend. Each case has its own prefix, and must leave nothing under it.
 
 mod basics;
+mod batched;
 mod kinds;
 mod operating;
 mod order;
@@ -98,6 +99,8 @@ const CASES: &[Case] = cases! {
         kinds::first_key_outlasts_the_wait, kinds::segments_spread, kinds::first_free_segment,
         kinds::no_waiter_stays_behind_a_stuck_segment,
         kinds::min_hold_keeps_others_out, kinds::max_hold_stops_a_body, kinds::max_hold_releases_a_guard,
+        kinds::overlapping_lists, batched::excludes_beside_arrival_order, batched::min_hold_ends_a_run,
+        batched::a_turn_that_is_never_collected_is_released,
         operating::busy_names_the_holder,
         operating::background_release;
     WakeUps: order::release_wakes_the_waiter, operating::force_release_wakes;
@@ -105,10 +108,12 @@ const CASES: &[Case] = cases! {
     Order:
         order::arrival_order, order::releaser_does_not_barge, order::leavers_leave_the_queue,
         order::grant_crosses_departure, order::writer_is_not_passed, order::readers_enter_together,
-        order::nested_read_passes_a_writer, order::cancelled_bodies_leave_the_order_alone;
+        order::nested_read_passes_a_writer, order::cancelled_bodies_leave_the_order_alone,
+        batched::a_run_has_at_most_16_turns, batched::no_turn_starts_after_100_ms;
     Read: kinds::readers_share, kinds::each_reader_has_a_lease, reentry::upgrade_is_deadlock, reentry::reads_inside_a_writer;
     Permits: kinds::permits_bound_holders, kinds::smallest_limit_holds, reentry::reuses_a_permit;
-    Fence: kinds::fences_rise, kinds::no_fence_after_a_loss, kinds::nested_fence_covers_inherited_keys;
+    Fence: kinds::fences_rise, kinds::no_fence_after_a_loss, kinds::nested_fence_covers_inherited_keys,
+        batched::each_turn_has_its_own_lease_and_fence, batched::a_lost_turn_passes_nothing_on;
 };
 
 async fn conform(topology: Topology) {

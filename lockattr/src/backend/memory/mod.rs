@@ -1,7 +1,8 @@
 //! Locks within one process, on the caller's clock.
 //!
 //! Each key has a `State`. Nothing runs in the background: every step first brings its lock up to
-//! the present, and a waiter sleeps until its bell rings or a holder expires.
+//! the present, and a waiter sleeps until its bell rings or a holder expires. With one client and
+//! no requests to save, batched order is arrival order.
 
 pub(super) mod state;
 
@@ -15,7 +16,7 @@ use futures_util::future::BoxFuture;
 use tokio::sync::Notify;
 use tokio::time::Instant;
 
-use super::{Abandoned, Backend, Bid, Claim, Grant, Owner, Pending};
+use super::{Abandoned, Backend, Bid, Claim, Grant, Owner, Parting, Pending};
 use crate::env;
 use crate::types::error::{LockError, Result};
 use crate::types::info::LockInfo;
@@ -122,12 +123,12 @@ impl Claim for MemoryClaim {
         })
     }
 
-    fn release(mut self: Box<Self>, keep_until: Option<Instant>) -> Pending<bool> {
-        Box::pin(ready(Ok(self.leave(keep_until))))
+    fn release(mut self: Box<Self>, parting: Parting) -> Pending<bool> {
+        Box::pin(ready(Ok(self.leave(parting.keep_until))))
     }
 
-    fn abandon(mut self: Box<Self>, keep_until: Option<Instant>, _reason: Abandoned) {
-        self.leave(keep_until);
+    fn abandon(mut self: Box<Self>, parting: Parting, _reason: Abandoned) {
+        self.leave(parting.keep_until);
     }
 
     fn watch(&self, owner: Weak<dyn Owner>) -> bool {

@@ -7,8 +7,8 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use super::claim::RemoteClaim;
-use super::line::{Debt, Line, News, Outcome, Ticket};
+use super::claim::{History, RemoteClaim};
+use super::line::{Debt, Line, News, Outcome, Run, Ticket};
 use super::store::{Holding, Seized, Sent};
 use super::{Remote, is_worth_taking, trusted_until};
 use crate::backend::{Bid, Grant};
@@ -50,7 +50,8 @@ pub(super) async fn acquire(remote: Arc<Remote>, bid: Bid) -> Result<Grant> {
 impl Bidder {
     async fn run(&mut self) -> Result<Grant> {
         for lapses in 0.. {
-            let is_alone = self.remote.lines.peek(&self.bid.key, Line::has_callers) != Some(true);
+            let is_wanted = |line: &Line| line.has_callers() || line.is_in_run(self.arrived);
+            let is_alone = self.remote.lines.peek(&self.bid.key, is_wanted) != Some(true);
             if is_alone && let Some(grant) = self.seize().await? {
                 return Ok(grant);
             }
@@ -75,7 +76,9 @@ impl Bidder {
                 let until = trusted_until(sent, terms.ttl);
                 let is_alone = terms.limit == Limit::EXCLUSIVE;
                 let holding = Holding { key: key.clone(), token: token.clone(), is_alone };
-                let claim = RemoteClaim::new(self.remote.clone(), holding, terms.ttl, None, None);
+                let run = self.bid.is_batched.then(|| Run::new(*terms, until, now));
+                let history = run.is_some().then(|| History { run, ..History::default() });
+                let claim = RemoteClaim::new(self.remote.clone(), holding, terms.ttl, history);
                 if is_worth_taking(until, *terms, now) {
                     let (claim, token) = (Box::new(claim), token.clone());
                     return Ok(Some(Grant { claim, token, until: Some(until), has_waited: false }));
@@ -126,15 +129,12 @@ impl Bidder {
         .await;
         self.ticket = None;
         match outcome {
-            Outcome::Granted { token, until, doubt } => {
-                let holding = Holding { key, token: token.clone(), is_alone: false };
-                let claim = RemoteClaim::new(
-                    remote,
-                    holding,
-                    self.bid.terms.ttl,
-                    Some(arrived..Instant::now()),
-                    doubt,
-                );
+            Outcome::Granted { token, until, doubt, run } => {
+                let is_alone =
+                    !remote.store.abilities().has_queue && self.bid.terms.limit == Limit::EXCLUSIVE;
+                let holding = Holding { key, token: token.clone(), is_alone };
+                let history = History { waited: Some(arrived..Instant::now()), doubt, run };
+                let claim = RemoteClaim::new(remote, holding, self.bid.terms.ttl, Some(history));
                 Ok(Some(Grant {
                     claim: Box::new(claim),
                     token,

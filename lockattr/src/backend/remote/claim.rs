@@ -12,9 +12,9 @@ use futures_util::FutureExt;
 use tokio::time::{Instant, sleep};
 
 use super::Remote;
-use super::line::Debt;
+use super::line::{Debt, Run};
 use super::store::Holding;
-use crate::backend::{Abandoned, Claim, Pending};
+use crate::backend::{Abandoned, Claim, Parting, Pending};
 use crate::env::{self, Errand};
 use crate::types::error::{ErrorKind, LockError, Result};
 use crate::types::locked;
@@ -30,11 +30,19 @@ pub(super) struct RemoteClaim {
     remote: Arc<Remote>,
     holding: Holding,
     ttl: Duration,
-    /// Its caller's time in the line, if it had any.
-    waited: Option<Box<Range<Instant>>>,
-    /// A request with this token that was never answered.
-    doubt: Option<Receipt>,
+    /// `None` for most, which found their key free.
+    history: Option<Box<History>>,
     is_ended: bool,
+}
+
+/// How a claim came about.
+#[derive(Default)]
+pub(super) struct History {
+    /// Its caller's time in the line.
+    pub(super) waited: Option<Range<Instant>>,
+    /// A request with this token that was never answered.
+    pub(super) doubt: Option<Receipt>,
+    pub(super) run: Option<Run>,
 }
 
 impl RemoteClaim {
@@ -42,16 +50,38 @@ impl RemoteClaim {
         remote: Arc<Remote>,
         holding: Holding,
         ttl: Duration,
-        waited: Option<Range<Instant>>,
-        doubt: Option<Receipt>,
+        history: Option<History>,
     ) -> Self {
-        Self { remote, holding, ttl, waited: waited.map(Box::new), doubt, is_ended: false }
+        Self { remote, holding, ttl, history: history.map(Box::new), is_ended: false }
+    }
+
+    fn has_doubt(&self) -> bool {
+        self.history.as_ref().is_some_and(|history| history.doubt.is_some())
+    }
+
+    /// Ends a batched turn. True if the next caller has the key, and there is nothing to release.
+    fn pass_on(&mut self, parting: Parting) -> bool {
+        let Some(run) = self.history.as_mut().and_then(|history| history.run.take()) else {
+            return false;
+        };
+        let may_pass = parting.is_intact && parting.keep_until.is_none() && !self.has_doubt();
+        let (Holding { key, token, .. }, round_trip) = (&self.holding, self.remote.round_trip());
+        self.is_ended = Some(true)
+            == self.remote.lines.change(key, |line| {
+                let (run, now) = (run.next_turn(), Instant::now());
+                let is_passed = may_pass && line.pass_on(token, run, now);
+                if !is_passed {
+                    line.end_run(run, round_trip, now);
+                }
+                is_passed
+            });
+        self.is_ended
     }
 
     fn owe(&mut self, keep_until: Option<Instant>, finish: impl FnOnce(Debt) -> Debt) {
         self.is_ended = true;
-        let debt =
-            Debt::new(self.holding.token.clone(), self.ttl, self.doubt.take(), Instant::now());
+        let doubt = self.history.as_mut().and_then(|history| history.doubt.take());
+        let debt = Debt::new(self.holding.token.clone(), self.ttl, doubt, Instant::now());
         self.remote.owe(&self.holding.key, finish(debt.keeping(keep_until)));
     }
 
@@ -67,8 +97,11 @@ impl Claim for RemoteClaim {
         Box::pin(async move { remote.store.renew(&holding, terms.ttl).await })
     }
 
-    fn release(self: Box<Self>, keep_until: Option<Instant>) -> Pending<bool> {
-        let mut release = Release::new(self, keep_until);
+    fn release(mut self: Box<Self>, parting: Parting) -> Pending<bool> {
+        if self.pass_on(parting) {
+            return Box::pin(std::future::ready(Ok(true)));
+        }
+        let mut release = Release::new(self, parting.keep_until);
         let first = release.send();
         Box::pin(async move {
             let deadline = Instant::now() + release.claim.remote.io_timeout;
@@ -89,17 +122,24 @@ impl Claim for RemoteClaim {
         })
     }
 
-    fn abandon(mut self: Box<Self>, keep_until: Option<Instant>, reason: Abandoned) {
+    fn abandon(mut self: Box<Self>, parting: Parting, reason: Abandoned) {
+        // What a cancelled body has sent should have a round trip's start on the next turn.
+        let is_intact = parting.is_intact && reason != Abandoned::CutShort;
+        if self.pass_on(Parting { is_intact, ..parting }) {
+            return;
+        }
+        let keep_until = parting.keep_until;
         if reason == Abandoned::InHaste {
             let mut release = Release::new(self, keep_until);
             release.errand = Errand::new(release.claim.remote.io_timeout);
             let reply = release.send();
             return Hasty::watch(release, reply);
         }
-        if let Some(waited) = self.waited.take().filter(|_| reason == Abandoned::CutShort) {
+        let waited = self.history.as_mut().and_then(|history| history.waited.take());
+        if let Some(waited) = waited.filter(|_| reason == Abandoned::CutShort) {
             self.remote
                 .lines
-                .change(&self.holding.key, |line| line.cut_short(*waited, Instant::now()));
+                .change(&self.holding.key, |line| line.cut_short(waited, Instant::now()));
         }
         self.leave_to_line(keep_until);
     }
@@ -107,7 +147,7 @@ impl Claim for RemoteClaim {
 
 impl Drop for RemoteClaim {
     fn drop(&mut self) {
-        if !self.is_ended {
+        if !self.is_ended && !self.pass_on(Parting::default()) {
             self.leave_to_line(None);
         }
     }
@@ -138,7 +178,7 @@ impl Release {
             claim.remote.lines.change(&claim.holding.key, |line| line.poll(Instant::now()));
         }
         match outcome {
-            Ok(_) if claim.doubt.is_none() => claim.is_ended = true,
+            Ok(_) if !claim.has_doubt() => claim.is_ended = true,
             Ok(_) => claim.owe(None, |debt| debt),
             Err(error) => {
                 claim.remote.warn_of_release(&claim.holding.key, error);

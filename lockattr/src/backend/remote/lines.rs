@@ -50,7 +50,9 @@ impl Lines {
         let (line, bell) =
             lines.entry(key.clone()).or_insert_with(|| (Box::new(new()), Arc::default()));
         let result = change(line);
-        bell.notify_one();
+        if line.take_stir() {
+            bell.notify_one();
+        }
         (result, is_new.then(|| bell.clone()))
     }
 

@@ -66,6 +66,11 @@ fn is_worth_taking(until: Instant, terms: Terms, now: Instant) -> bool {
     until >= now + if terms.renewed { terms.ttl / 3 } else { terms.ttl / 2 }
 }
 
+/// As that, for a lease that began before its holder came. Without renewals, it must be nearly whole.
+fn is_fit_to_pass_on(until: Instant, terms: Terms, now: Instant) -> bool {
+    is_worth_taking(until, terms, now) && (terms.renewed || until >= now + terms.ttl * 3 / 4)
+}
+
 impl Remote {
     /// `lines` is where the store sends its wake-ups.
     pub(super) fn new(
@@ -164,7 +169,7 @@ impl Backend for Remote {
     }
 
     fn inspect(&self, key: &Key) -> Pending<Option<LockInfo>> {
-        let backlog = self.lines.peek(key, Line::backlog).unwrap_or(0);
+        let backlog = self.lines.peek(key, |line| line.unseen(Instant::now())).unwrap_or(0);
         let with_backlog =
             move |info: LockInfo| LockInfo { waiters: info.waiters + backlog, ..info };
         Box::pin(self.store.inspect(key).map_ok(move |info| info.map(with_backlog)))

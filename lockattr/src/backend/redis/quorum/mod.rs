@@ -66,8 +66,9 @@ impl Quorum {
         })
     }
 
+    /// On one server that is answering, since each would wake every waiter.
     fn announce(&self, key: &str) {
-        self.servers.iter().for_each(|server| server.announce(key));
+        self.servers[self.teller.a_prompt_server()].announce(key);
     }
 
     /// Keeps the token if it has won, and undoes it if not.

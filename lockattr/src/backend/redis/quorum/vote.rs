@@ -1,6 +1,7 @@
 //! Collects the servers' answers to one request, for no longer than they matter.
 
 use std::sync::Mutex;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::time::Duration;
 
 use futures_util::FutureExt;
@@ -29,12 +30,20 @@ pub(super) enum Enough {
     Yes,
 }
 
-/// For each server, until when it counts as lagging.
-pub(super) struct Teller(Mutex<Vec<Option<Instant>>>);
+pub(super) struct Teller {
+    /// For each server, until when it counts as lagging.
+    lagging: Mutex<Vec<Option<Instant>>>,
+    last_to_answer: AtomicUsize,
+}
 
 impl Teller {
     pub(super) fn new(servers: usize) -> Self {
-        Self(Mutex::new(vec![None; servers]))
+        Self { lagging: Mutex::new(vec![None; servers]), last_to_answer: AtomicUsize::new(0) }
+    }
+
+    /// The slowest that answered in time, so that what it announces has mostly reached the others.
+    pub(super) fn a_prompt_server(&self) -> usize {
+        self.last_to_answer.load(Relaxed)
     }
 
     /// It also stops once too many have failed.
@@ -49,9 +58,12 @@ impl Teller {
         let mut open: FuturesUnordered<_> = ballots.into_iter().enumerate().map(numbered).collect();
         let mut deadline = None;
         while let Some(Some((server, vote))) = timeout_at(deadline, open.next()).await {
+            if vote.is_ok() {
+                self.last_to_answer.store(server, Relaxed);
+            }
             votes.0[server] = Some(vote);
             let now = Instant::now();
-            let mut lagging = locked(&self.0);
+            let mut lagging = locked(&self.lagging);
             lagging[server] = None;
             let mut absent = votes.0.iter().zip(&*lagging).filter(|(vote, _)| vote.is_none());
             match enough(&votes) {
@@ -64,7 +76,7 @@ impl Teller {
                 Enough::No => {}
             }
         }
-        for (vote, until) in votes.0.iter().zip(locked(&self.0).iter_mut()) {
+        for (vote, until) in votes.0.iter().zip(locked(&self.lagging).iter_mut()) {
             *until = vote.is_none().then(|| Instant::now() + LAGGING);
         }
         votes

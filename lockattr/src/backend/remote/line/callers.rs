@@ -11,7 +11,7 @@ use std::time::Duration;
 use tokio::sync::oneshot;
 use tokio::time::Instant;
 
-use super::{Caller, Class, Line, News, Place, Stage, Ticket};
+use super::{Caller, Class, Line, MAX_PLACES, News, Offer, Place, Run, Stage, Ticket};
 use crate::backend::Bid;
 use crate::backend::remote::is_worth_taking;
 use crate::env::Errand;
@@ -27,7 +27,7 @@ pub(super) const NUDGE: Duration = Duration::from_millis(750);
 const ALLOWANCE: Duration = Duration::from_secs(1);
 
 pub(crate) enum Outcome {
-    Granted { token: Token, until: Instant, doubt: Option<Receipt> },
+    Granted { token: Token, until: Instant, doubt: Option<Receipt>, run: Option<Run> },
     Refused(News),
     Lapsed,
 }
@@ -44,9 +44,11 @@ impl Line {
     ) -> Ticket {
         let (now, ticket) = (Instant::now(), (arrived, self.next_ticket));
         self.next_ticket += 1;
-        let (class, waits) =
-            (Class { terms: bid.terms, function: bid.site.function }, bid.wait != Wait::Never);
-        if !self.has_callers() {
+        let waits = bid.wait != Wait::Never;
+        let is_batched = bid.is_batched && waits;
+        let class = Class { terms: bid.terms, function: bid.site.function, is_batched };
+        self.is_stirred |= !(is_batched && self.is_in_run(now));
+        if !self.has_callers() && !self.is_in_run(now) {
             self.news = News::default();
         }
         self.news.merge(news);
@@ -68,6 +70,7 @@ impl Line {
                 ..Place::new(bid.token.clone(), class, waits, ticket, Stage::Unsure)
             });
         } else if waits
+            && !is_batched
             && self.overload.is_on(now)
             && self.backlog() == 0
             && let Some(place) =
@@ -92,9 +95,16 @@ impl Line {
 
     pub(crate) fn look(&mut self, ticket: Ticket, waker: &Waker, now: Instant) -> Poll<Outcome> {
         let outcome = match self.offers.remove(&ticket) {
+            Some(Offer { place, run: Some(run), .. }) if !run.admits(now) => {
+                self.end_run(run, Duration::ZERO, now);
+                self.discard(place, now);
+                None
+            }
             Some(offer) if is_worth_taking(offer.until, offer.place.class.terms, now) => {
-                let Place { token, doubt, .. } = offer.place;
-                Some(Outcome::Granted { token, until: offer.until, doubt })
+                let Offer { place: Place { token, doubt, class, .. }, until, run, .. } = offer;
+                let run = run.or(class.is_batched.then(|| Run::new(class.terms, until, now)));
+                run.into_iter().for_each(|run| self.begin_run(&token, run));
+                Some(Outcome::Granted { token, until, doubt, run })
             }
             Some(offer) => {
                 self.places.push(Place { stage: Stage::Granted, ..offer.place });
@@ -110,7 +120,7 @@ impl Line {
             return Poll::Pending;
         };
         self.callers.remove(&ticket).or_else(|| self.triers.remove(&ticket));
-        self.is_stirred |= !self.has_callers() || self.is_barred;
+        self.is_stirred |= (!self.has_callers() || self.is_barred) && !self.is_in_run(now);
         Poll::Ready(outcome)
     }
 
@@ -127,21 +137,31 @@ impl Line {
         let is_backed_up = self.backlog() > 0;
         let caller = self.callers.remove(&ticket).or_else(|| self.triers.remove(&ticket))?;
         self.is_stirred |= caller.is_served || !self.has_callers();
+        // With callers waiting for places, to leave and join again would be work for nothing.
+        let is_next =
+            |next: &Caller| next.needs_place() && next.class.is_batched == caller.class.is_batched;
+        let heir = (caller.is_served && (is_backed_up || caller.class.is_batched))
+            .then(|| self.callers.iter().take(2 * MAX_PLACES).find(|(_, next)| is_next(next)))
+            .flatten()
+            .and_then(|(next, heir)| (heir.class == caller.class).then_some(*next));
         if let Some(mut offer) = self.offers.remove(&ticket) {
             (offer.place.owner, offer.place.watchers.errand) = (None, errand);
-            self.grant(offer.place, Some(offer.until), now);
+            if let Some(run) = offer.run {
+                self.end_run(run, Duration::ZERO, now);
+                self.discard(offer.place, now);
+            } else {
+                offer.place.owner = heir.filter(|_| caller.class.is_batched);
+                self.grant(offer.place, Some(offer.until), now);
+            }
             return None;
         }
         let place = caller
             .is_served
             .then(|| self.places.iter_mut().find(|place| place.owner == Some(ticket)))??;
-        // With callers waiting for places, to leave and join again would be work for nothing.
-        if is_backed_up
-            && place.waits
-            && let Some((next, heir)) = self.callers.iter_mut().find(|(_, next)| next.needs_place())
-            && heir.class == place.class
+        if place.waits
+            && let Some(next) = heir.and_then(|heir| self.callers.get_mut(&heir))
         {
-            (place.owner, heir.is_served) = (Some(*next), true);
+            (place.owner, next.is_served) = (heir, true);
             return None;
         }
         (place.owner, place.watchers.errand) = (None, errand);

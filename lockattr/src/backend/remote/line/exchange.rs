@@ -43,7 +43,7 @@ impl Line {
             return None;
         }
         let has = |stage| self.places.iter().any(|place| place.stage == stage);
-        let can_ask = self.room() > 0 && self.callers.values().any(super::Caller::needs_place);
+        let can_ask = self.room() > 0 && self.unplaced(now).next().is_some();
         let is_urgent = has(Stage::Unsure)
             || self.mismatches >= RESYNC
             || self.triers.values().any(super::Caller::needs_place)
@@ -106,7 +106,7 @@ impl Line {
         }
         if !self.is_barred || self.is_freed || self.pace.next_poll <= now {
             self.is_freed = false;
-            self.place_callers();
+            self.place_callers(now);
         }
         let riders = self.place_triers();
 
@@ -128,9 +128,9 @@ impl Line {
         }
     }
 
-    fn place_callers(&mut self) {
+    fn place_callers(&mut self, now: Instant) {
         let room = self.room();
-        let waiting = self.callers.iter().filter(|(_, caller)| caller.needs_place()).take(room);
+        let waiting = self.unplaced(now).take(room);
         let mut chosen: Vec<_> =
             waiting.map(|(ticket, caller)| (*ticket, caller.class.terms.limit)).collect();
         if self.is_barred {
@@ -235,6 +235,7 @@ impl Line {
         };
         if place.waits {
             self.is_barred = answer == Answer::Refused || !self.abilities.has_queue;
+            self.pace.raced(answer != Answer::Refused);
         }
         if answer == Answer::Queued && handed.is_none() {
             place.stage = Stage::Queued;

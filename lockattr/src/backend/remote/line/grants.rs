@@ -4,8 +4,8 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use super::{Caller, Line, MAX_PLACES, Offer, Place, Stage, Ticket};
-use crate::backend::remote::{is_worth_taking, trusted_until};
+use super::{Caller, Line, MAX_PLACES, Offer, Place, Run, Stage, Ticket};
+use crate::backend::remote::{is_fit_to_pass_on, is_worth_taking, trusted_until};
 use crate::types::error::{ErrorKind, Result};
 
 /// The least time that a caller has to collect an offer.
@@ -76,10 +76,8 @@ impl Line {
             self.overload.turn(place.owner.is_none());
         }
         // A grant that was shortened for want of a listener is claimed in full.
-        let terms = place.class.terms;
-        let is_whole = terms.renewed || until + terms.ttl / 4 >= now + terms.ttl;
         let is_usable =
-            !self.abilities.confirms_grants && is_whole && is_worth_taking(until, terms, now);
+            !self.abilities.confirms_grants && is_fit_to_pass_on(until, place.class.terms, now);
         self.grant(place, is_usable.then_some(until), now);
     }
 
@@ -99,38 +97,63 @@ impl Line {
         }
         let Some(caller) = self.caller(heir) else { return self.discard(place, now) };
         caller.is_served = true;
-        let Some(until) = until else {
-            return self.places.push(Place { stage: Stage::Granted, ..place });
-        };
+        match until {
+            Some(until) => self.offer(heir, place, until, None, now),
+            None => self.places.push(Place { stage: Stage::Granted, ..place }),
+        }
+    }
+
+    pub(super) fn offer(
+        &mut self,
+        heir: Ticket,
+        place: Place,
+        until: Instant,
+        run: Option<Run>,
+        now: Instant,
+    ) {
+        let Some(caller) = self.caller(heir) else { return self.discard(place, now) };
+        caller.is_served = true;
         caller.wake(now);
         let lapses = (caller.woken.unwrap_or(now) + caller.allowance).max(now + LAST_CHANCE);
-        self.offers.insert(heir, Offer { place, until, lapses });
+        self.offers.insert(heir, Offer { place, until, lapses, run });
     }
 
     /// The first caller who can use the place. Unless order has to bend, that is never one who came
     /// after its owner: others may have queued in between.
     fn heir(&self, place: &Place, now: Instant) -> Option<Ticket> {
-        if !place.waits {
+        if !place.waits || (place.class.is_batched && place.owner.is_none()) {
             return place.owner;
         }
-        let fits = |(ticket, caller): &(&Ticket, &Caller)| {
+        let fits = |ticket: &Ticket, caller: &Caller| {
             caller.class == place.class
                 && caller.refusal.is_none()
                 && !self.offers.contains_key(ticket)
         };
+        let last = (!self.is_barred && self.backlog() == 0).then_some(place.owner);
+        let in_order = || {
+            let front = self.callers.iter().take(self.offers.len() + MAX_PLACES);
+            front
+                .take_while(|(ticket, _)| last.is_none_or(|last| Some(**ticket) <= last))
+                .find_map(|(ticket, caller)| fits(ticket, caller).then_some(*ticket))
+        };
+        self.in_overload(now, fits).or_else(in_order).or(place.owner)
+    }
+
+    /// The first caller who fits and is not about to give up, if the line is overloaded.
+    pub(super) fn in_overload(
+        &self,
+        now: Instant,
+        fits: impl Fn(&Ticket, &Caller) -> bool,
+    ) -> Option<Ticket> {
+        let doomed = self.overload.doomed(now)?;
         // Looks no further than the callers who could have had a place.
         let reach = self.offers.len() + MAX_PLACES;
-        let heir = match self.overload.doomed(now) {
-            Some(doomed) => {
-                let older = self.callers.range(..(doomed.start, 0)).take(reach);
-                let younger = self.callers.range((doomed.end, 0)..).take(reach);
-                older.chain(younger).chain(self.callers.iter().rev().take(reach)).find(fits)
-            }
-            None if self.is_barred || self.backlog() > 0 => {
-                self.callers.iter().take(reach).find(fits)
-            }
-            None => self.callers.range(..=place.owner?).find(fits),
-        };
-        heir.map(|(ticket, _)| *ticket).or(place.owner)
+        let older = self.callers.range(..(doomed.start, 0)).take(reach);
+        let younger = self.callers.range((doomed.end, 0)..).take(reach);
+        older
+            .chain(younger)
+            .chain(self.callers.iter().rev().take(reach))
+            .find(|(ticket, caller)| caller.refusal.is_none() && fits(ticket, caller))
+            .map(|(ticket, _)| *ticket)
     }
 }

@@ -10,6 +10,7 @@
 //! never asked with again.
 //!
 //! `callers` has the callers' steps, `exchange` the server's, and `grants` decides who gets the key.
+//! `runs` is batched order.
 
 mod callers;
 mod debts;
@@ -18,6 +19,7 @@ mod grants;
 mod news;
 mod overload;
 mod pace;
+mod runs;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -29,7 +31,6 @@ use tokio::time::Instant;
 use super::store::{Abilities, Batch};
 use crate::types::options::Terms;
 use crate::types::receipt::Receipt;
-use crate::types::time::earliest;
 use crate::types::token::{Mint, Token};
 pub(super) use callers::Outcome;
 pub(super) use debts::Debt;
@@ -40,6 +41,7 @@ pub(super) use news::News;
 use overload::Overload;
 pub(super) use pace::FEW_LINES;
 use pace::Pace;
+pub(super) use runs::Run;
 
 /// Bounds what one client adds to a key's queue, and so the cost of every request on it.
 const MAX_PLACES: usize = 256;
@@ -64,6 +66,8 @@ pub(super) struct Line {
     is_barred: bool,
     /// The key may have come free since the last request left.
     is_freed: bool,
+    /// Until then, batched callers ask for no place.
+    asks_after: Option<Instant>,
     /// Reports in a row that disagreed with `places`.
     mismatches: u8,
     next_nudge: Instant,
@@ -80,6 +84,7 @@ struct Class {
     terms: Terms,
     /// Its tokens name it.
     function: &'static str,
+    is_batched: bool,
 }
 
 struct Caller {
@@ -130,6 +135,8 @@ struct Offer {
     until: Instant,
     /// When it is taken back.
     lapses: Instant,
+    /// It comes from the turn before, and not from the server.
+    run: Option<Run>,
 }
 
 /// What the driver is to do.
@@ -157,6 +164,7 @@ impl Line {
             flight: None,
             is_barred: !abilities.has_queue,
             is_freed: false,
+            asks_after: None,
             mismatches: 0,
             next_nudge: now + callers::NUDGE,
             news: News::default(),
@@ -170,7 +178,9 @@ impl Line {
     pub(super) fn step(&mut self, now: Instant) -> Option<Step> {
         self.is_stirred = false;
         self.check_on_callers(now);
+        self.asks_after.take_if(|end| *end <= now);
         if !self.has_callers()
+            && self.asks_after.is_none()
             && self.places.is_empty()
             && self.debts.is_empty()
             && self.flight.is_none()
@@ -185,7 +195,8 @@ impl Line {
         let send = self.next_request(now).filter(|due| *due <= now).map(|_| self.request(now));
         let lapse = self.offers.values().map(|offer| offer.lapses).min();
         let nudge = self.has_callers().then_some(self.next_nudge);
-        let wake_at = earliest(self.next_request(now), earliest(lapse, nudge));
+        let wake_at =
+            [self.next_request(now), lapse, nudge, self.asks_after].into_iter().flatten().min();
         Some(Step {
             send,
             withdraw: self.is_asking_for_nobody(),
@@ -201,7 +212,7 @@ impl Line {
     }
 
     pub(super) fn freed(&mut self, now: Instant) {
-        if self.pace.is_crowded() {
+        if self.pace.has_rivals() {
             self.is_stirred |= self.pace.take_a_number(now);
         } else {
             (self.is_freed, self.is_stirred) = (true, true);
@@ -226,7 +237,7 @@ impl Line {
     }
 
     /// The callers for whom there is no room in the server's queue.
-    pub(super) fn backlog(&self) -> usize {
+    fn backlog(&self) -> usize {
         if self.is_barred {
             0
         } else {

@@ -30,6 +30,8 @@ pub(super) struct Pace {
     /// Requests in a row that failed, and that were contested.
     failures: u32,
     contests: u32,
+    /// Its last attempt was refused.
+    has_lost: bool,
     has_number: bool,
     pub(super) next_poll: Instant,
     pub(super) next_departures: Instant,
@@ -45,6 +47,7 @@ impl Pace {
             crowd: 0,
             failures: 0,
             contests: 0,
+            has_lost: false,
             has_number: false,
             next_poll: now,
             next_departures: now,
@@ -100,8 +103,12 @@ impl Pace {
         self.next_poll = now + pause;
     }
 
-    pub(super) fn is_crowded(&self) -> bool {
-        self.crowd > FEW_CLIENTS
+    pub(super) fn raced(&mut self, has_won: bool) {
+        self.has_lost = !has_won;
+    }
+
+    pub(super) fn has_rivals(&self) -> bool {
+        self.crowd > FEW_CLIENTS || self.has_lost
     }
 
     /// A release wakes the whole crowd, and only one of them can win. So each asks at a random time,
