@@ -101,8 +101,8 @@ impl Drop for Keeper {
             .hold
             .step(|state, _, now| Some((state.record(now)?, state.key(0), state.policy().site)));
         if let Some(((held, failure), key, site)) = record {
-            let prefix = self.hold.watchdog().prefix().clone();
-            env::report(move || site.released(prefix.short(&key), held, failure));
+            let hold = self.hold.clone();
+            env::report(move || site.released(hold.watchdog().prefix().short(&key), held, failure));
         }
         env::await_errands();
     }

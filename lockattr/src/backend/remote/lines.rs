@@ -1,6 +1,7 @@
 //! One client's lines, by key. Wake-ups from the server arrive here.
 
 use std::collections::BTreeMap;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
@@ -15,7 +16,11 @@ use crate::types::locked;
 type Driven = (Box<Line>, Arc<Notify>);
 
 #[derive(Default)]
-pub(crate) struct Lines(Mutex<BTreeMap<Key, Driven>>);
+pub(crate) struct Lines {
+    table: Mutex<BTreeMap<Key, Driven>>,
+    /// Spares uncontended calls the mutex.
+    has_any: AtomicBool,
+}
 
 impl Lines {
     /// The server has granted the key to the place with this serial, for `span` after `from`.
@@ -32,7 +37,7 @@ impl Lines {
     /// A connection has ended, and its subscriptions with it. Each line's next request makes its own again.
     pub(crate) fn unsubscribed(&self) {
         let now = Instant::now();
-        for (line, bell) in locked(&self.0).values_mut() {
+        for (line, bell) in locked(&self.table).values_mut() {
             line.poll(now);
             bell.notify_one();
         }
@@ -45,8 +50,9 @@ impl Lines {
         new: impl FnOnce() -> Line,
         change: impl FnOnce(&mut Line) -> T,
     ) -> (T, Option<Arc<Notify>>) {
-        let mut lines = locked(&self.0);
+        let mut lines = locked(&self.table);
         let is_new = !lines.contains_key(key);
+        self.has_any.store(true, SeqCst);
         let (line, bell) =
             lines.entry(key.clone()).or_insert_with(|| (Box::new(new()), Arc::default()));
         let result = change(line);
@@ -57,7 +63,7 @@ impl Lines {
     }
 
     pub(super) fn change<T>(&self, key: &str, change: impl FnOnce(&mut Line) -> T) -> Option<T> {
-        let mut lines = locked(&self.0);
+        let mut lines = locked(&self.table);
         let (line, bell) = lines.get_mut(key)?;
         let result = change(line);
         if line.take_stir() {
@@ -67,11 +73,12 @@ impl Lines {
     }
 
     pub(super) fn peek<T>(&self, key: &str, read: impl FnOnce(&Line) -> T) -> Option<T> {
-        locked(&self.0).get(key).map(|(line, _)| read(line))
+        let lines = self.has_any.load(SeqCst).then(|| locked(&self.table))?;
+        lines.get(key).map(|(line, _)| read(line))
     }
 
     pub(super) fn any(&self, test: impl Fn(&Line) -> bool) -> bool {
-        locked(&self.0).values().any(|(line, _)| test(line))
+        locked(&self.table).values().any(|(line, _)| test(line))
     }
 
     /// The driver's turn, with the number of lines. A line for which it gives `None` is removed.
@@ -80,11 +87,12 @@ impl Lines {
         key: &str,
         turn: impl FnOnce(&mut Line, usize) -> Option<T>,
     ) -> Option<T> {
-        let mut lines = locked(&self.0);
+        let mut lines = locked(&self.table);
         let count = lines.len();
         let result = turn(&mut lines.get_mut(key)?.0, count);
         if result.is_none() {
             lines.remove(key);
+            self.has_any.store(!lines.is_empty(), SeqCst);
         }
         result
     }

@@ -98,24 +98,22 @@ impl Net {
             Some(node) => Ok((node.submit(request), node)),
             None => Err(Box::new(request)),
         };
-        let net = self.clone();
+        let topology = self.topology.clone();
         async move {
             let mut detours = 0;
             loop {
                 let (sent, node) = match state {
                     Ok(sent) => sent,
                     Err(request) => {
-                        let node = Box::pin(net.discover(&request.key)).await?;
+                        let node = Box::pin(discover(&*topology, &request.key)).await?;
                         (node.submit(*request), node)
                     }
                 };
                 let (mut request, detour) = match sent.await {
                     Ok(reply) => return Ok(reply),
-                    Err(failure) => {
-                        failure.into_detour().inspect_err(|_| net.topology.suspect())?
-                    }
+                    Err(failure) => failure.into_detour().inspect_err(|_| topology.suspect())?,
                 };
-                net.topology.suspect();
+                topology.suspect();
                 detours += 1;
                 state = match detour {
                     Detour::Reconnect(error) if detours > 2 => return Err(error),
@@ -126,7 +124,7 @@ impl Net {
                         ));
                     }
                     Detour::Redirect { to, for_good } => {
-                        let next = net.topology.follow(&node, &request.key, &to, for_good)?;
+                        let next = topology.follow(&node, &request.key, &to, for_good)?;
                         request.asking = !for_good;
                         Ok((next.submit(*request), next))
                     }
@@ -138,13 +136,6 @@ impl Net {
     /// Sends a request that nothing depends on.
     pub(crate) fn post(&self, request: Request) {
         drop(self.send(request.even_if_abandoned().optional()));
-    }
-
-    async fn discover(&self, key: &str) -> Result<Arc<Node>> {
-        env::shielded(self.topology.discover()).await?;
-        self.topology
-            .route(key)
-            .ok_or_else(|| LockError::unavailable("no server owns the key's slot"))
     }
 
     pub(crate) fn beside(&self, key: &str, base: &Arc<str>) -> Arc<str> {
@@ -180,6 +171,11 @@ impl Net {
         let pattern = prefix.chars().flat_map(escape).chain(['*']).collect();
         Ok(Scan { nodes: self.topology.primaries(), cursor: 0, pattern, redis_type })
     }
+}
+
+async fn discover(topology: &dyn Topology, key: &str) -> Result<Arc<Node>> {
+    env::shielded(topology.discover()).await?;
+    topology.route(key).ok_or_else(|| LockError::unavailable("no server owns the key's slot"))
 }
 
 /// A `SCAN` of every primary in turn.

@@ -212,7 +212,9 @@ impl Line {
     }
 
     pub(super) fn freed(&mut self, now: Instant) {
-        if self.pace.has_rivals() {
+        // Runs end seldom, and a pause after each would be most of their cost.
+        let is_batched = self.callers.values().next().is_some_and(|first| first.class.is_batched);
+        if self.pace.is_crowded() || (self.pace.has_lost() && !is_batched) {
             self.is_stirred |= self.pace.take_a_number(now);
         } else {
             (self.is_freed, self.is_stirred) = (true, true);

@@ -107,8 +107,12 @@ impl Pace {
         self.has_lost = !has_won;
     }
 
-    pub(super) fn has_rivals(&self) -> bool {
-        self.crowd > FEW_CLIENTS || self.has_lost
+    pub(super) fn has_lost(&self) -> bool {
+        self.has_lost
+    }
+
+    pub(super) fn is_crowded(&self) -> bool {
+        self.crowd > FEW_CLIENTS
     }
 
     /// A release wakes the whole crowd, and only one of them can win. So each asks at a random time,
