@@ -4,9 +4,12 @@ use std::time::Duration;
 
 use proc_macro2::Span;
 use syn::ext::IdentExt;
-use syn::{Error, Expr, ExprLit, Ident, Lit, LitStr, Result};
+use syn::{
+    Error, Expr, ExprLit, FnArg, GenericArgument, Ident, Lit, LitStr, PathArguments, Result, Type,
+};
 
-use crate::function::Function;
+use crate::function::{Function, type_of};
+use crate::keys::Source;
 use crate::options::{Options, Time};
 use crate::suggest;
 use crate::template::{self, Piece, Placeholder};
@@ -42,11 +45,7 @@ impl Key {
 }
 
 pub(crate) fn check(options: &Options, function: &Function) -> Result<Vec<Key>> {
-    let signature = &function.signature;
-    if signature.asyncness.is_none() && function.boxed.is_none() {
-        let message = "`#[distributed_lock]` needs an `async fn`: add `async`";
-        return Err(Error::new(signature.fn_token.span, message));
-    }
+    shape(options, function)?;
     if options.keys.is_empty() {
         let message = "`key` is required, as in `#[distributed_lock(key = \"stock:<sku>\")]`";
         return Err(Error::new(Span::call_site(), message));
@@ -57,11 +56,56 @@ pub(crate) fn check(options: &Options, function: &Function) -> Result<Vec<Key>> 
             format!("`{guard}` is already a parameter: choose another name for the guard");
         return Err(Error::new(guard.span(), message));
     }
-    let keys = options.keys.iter().map(|literal| key(literal, &parameters));
+    let keys = options.keys.iter().filter_map(|source| match source {
+        Source::Template(literal) => Some(key(literal, &parameters)),
+        Source::One(_) | Source::Many(_) => None,
+    });
     let keys = keys.collect::<Result<Vec<_>>>()?;
     ranges(options)?;
     combinations(options, &keys)?;
     Ok(keys)
+}
+
+/// Whether the function is of the kind that the options need.
+fn shape(options: &Options, function: &Function) -> Result<()> {
+    let signature = &function.signature;
+    let is_async = signature.asyncness.is_some() || function.boxed.is_some();
+    if !is_async && !options.blocking {
+        let message = "`#[distributed_lock]` needs an `async fn`: add `async`, or `blocking = true` to block the thread";
+        return Err(Error::new(signature.fn_token.span, message));
+    }
+    if let Some(blocking) = options.named("blocking").filter(|_| is_async && options.blocking) {
+        let message = "`blocking = true` is for a plain `fn`, and this one is async: remove it";
+        return Err(Error::new(blocking.span(), message));
+    }
+    let borrows = |parameter: &&FnArg| is_borrowed(&type_of(parameter));
+    match signature.inputs.iter().find(borrows).filter(|_| options.finish_on_cancel && is_async) {
+        Some(parameter) => Err(Error::new_spanned(
+            parameter,
+            "`on_cancel = \"finish\"` needs `Send + 'static` parameters, because the body can outlive its \
+             caller: take an owned value, such as a `String`, an `Arc` or `self: Arc<Self>`",
+        )),
+        None => Ok(()),
+    }
+}
+
+/// As far as its spelling shows. rustc finds the rest.
+fn is_borrowed(written: &Type) -> bool {
+    match written {
+        Type::Reference(to) => to.lifetime.as_ref().is_none_or(|life| life.ident != "static"),
+        Type::Group(inner) => is_borrowed(&inner.elem),
+        Type::Array(array) => is_borrowed(&array.elem),
+        Type::Tuple(tuple) => tuple.elems.iter().any(is_borrowed),
+        Type::Path(path) => path.path.segments.iter().any(|segment| {
+            let PathArguments::AngleBracketed(list) = &segment.arguments else { return false };
+            list.args.iter().any(|argument| match argument {
+                GenericArgument::Lifetime(life) => life.ident != "static",
+                GenericArgument::Type(inner) => is_borrowed(inner),
+                _ => false,
+            })
+        }),
+        _ => false,
+    }
 }
 
 fn key(literal: &LitStr, parameters: &[Ident]) -> Result<Key> {
@@ -157,6 +201,7 @@ fn ranges(options: &Options) -> Result<()> {
         (&options.retry, tick..=Duration::MAX, "`retry` must be at least 1 ms"),
         (&options.max_hold, tick..=Duration::MAX, "`max_hold` must be at least 1 ms"),
         (&options.min_hold, Duration::ZERO..=MAX_TTL, "`min_hold` must be at most 30 days"),
+        (&options.cooldown, Duration::ZERO..=MAX_TTL, "`cooldown` must be at most 30 days"),
     ] {
         if let Some((_, span)) = known(time).filter(|(duration, _)| !allowed.contains(duration)) {
             return Err(Error::new(span, message));
@@ -185,8 +230,19 @@ fn ranges(options: &Options) -> Result<()> {
 
 fn combinations(options: &Options, keys: &[Key]) -> Result<()> {
     let (permits, segments) = (options.permits.is_some(), options.segments.is_some());
-    let several_keys = keys.len() > 1 || keys.iter().any(|key| key.deepest().is_some());
+    let has_list = options.named("keys").is_some();
+    let stops_on_loss = !options.finish_on_loss && !options.keep_on_loss;
+    let several_keys =
+        options.keys.len() > 1 || has_list || keys.iter().any(|key| key.deepest().is_some());
     for (clash, at, other, reason) in [
+        (options.named("key").is_some(), "keys", "`key`", "each names all the keys"),
+        (options.blocking, "on_cancel", "`blocking`", "nothing can cancel a plain `fn`"),
+        (
+            options.blocking && stops_on_loss,
+            "on_lost",
+            "`blocking`",
+            "nothing can stop a plain `fn`",
+        ),
         (permits && options.read, "permits", "`mode = \"read\"`", "readers have no limit"),
         (segments && options.read, "segments", "`mode = \"read\"`", "a segment has one holder"),
         (segments && permits, "segments", "`permits`", "a segment has one holder"),
@@ -198,7 +254,7 @@ fn combinations(options: &Options, keys: &[Key]) -> Result<()> {
             "there may be no lease to bind",
         ),
     ] {
-        if let Some(name) = options.given.iter().find(|name| clash && *name == at) {
+        if let Some(name) = options.named(at).filter(|_| clash) {
             let message =
                 format!("`{at}` cannot be combined with {other}, because {reason}: remove one");
             return Err(Error::new(name.span(), message));

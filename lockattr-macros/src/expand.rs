@@ -6,7 +6,7 @@
 //! async fn f(sku: &str) -> R {
 //!     let entering = enter(Some(lock(&SITE, client, keys).ttl(..)));
 //!     let outcome = match entering.await {
-//!         Ok(mut entry) => entry.run(pin!(Some(async move { BODY }))).await,
+//!         Ok(mut entry) => entry.run(pin!(Some(async move { BODY })), ..).await,
 //!         Err(error) => Outcome::Failed(error),
 //!     };
 //!     outcome.into_result()
@@ -17,13 +17,14 @@ use proc_macro2::{Span, TokenStream};
 use quote::{ToTokens, quote, quote_spanned};
 use syn::ext::IdentExt;
 use syn::spanned::Spanned;
-use syn::{Error, Ident, Signature, parse_quote};
+use syn::{Error, Expr, Ident, Signature, parse_quote};
 
 use crate::check::Key;
 use crate::function::{Binding, Function, pattern_bindings};
 use crate::hygiene::{code, local, local_at, mentions};
+use crate::keys::Source;
 use crate::options::{Options, Time};
-use crate::parameters::Parameters;
+use crate::parameters::{Parameters, is_handled, is_spent};
 use crate::template::{Piece, Step};
 
 pub(crate) fn locked(options: &Options, keys: &[Key], function: &Function) -> TokenStream {
@@ -33,7 +34,8 @@ pub(crate) fn locked(options: &Options, keys: &[Key], function: &Function) -> To
         return item(function, &parameters.signature, &body);
     };
     let (before, pin, patterns) = (&boxed.before, &boxed.pin, &boxed.patterns);
-    let call = call(options, keys, function, &Parameters::untouched(function), &boxed.body);
+    let (parameters, body) = Parameters::of_boxed(options, function, boxed);
+    let call = call(options, keys, function, &parameters, &body);
     let bindings = patterns.iter().flat_map(|local| pattern_bindings(&local.pat, &local.attrs));
     let writes = bindings.filter_map(|binding| Binding::touch(&binding));
     // A boxed future learns its output too late for `?` in the body, unless it is told.
@@ -70,12 +72,12 @@ fn call(
     parameters: &Parameters,
     body: &TokenStream,
 ) -> TokenStream {
-    let [returns, value, entering, outcome, entry, lease, error, future, is_wanted] =
-        ["returns", "value", "entering", "outcome", "entry", "lease", "error", "body", "is_wanted"]
+    let [returns, value, entering, outcome, entry, lease, error, is_wanted] =
+        ["returns", "value", "entering", "outcome", "entry", "lease", "error", "is_wanted"]
             .map(local);
     let library = options.library.clone().unwrap_or_else(|| parse_quote!(::lockattr));
     let private = code!(#library::__private);
-    let lock = lock(options, keys, function, &private);
+    let lock = lock(options, keys, function, body, &private);
     let wanted = parameters.evaluate(match &options.when {
         Some(when) => code!({
             let #is_wanted: ::core::primitive::bool = #when;
@@ -83,46 +85,71 @@ fn call(
         }),
         None => code!(::core::option::Option::Some(#lock)),
     });
-    let (enter, entered, guard) = match &options.guard {
-        Some(guard) => (
-            code!(#private::enter_with_lease(#wanted)),
-            code!((mut #entry, #lease)),
-            code!(let #guard: &#library::Lease = &#lease;),
-        ),
-        None => (code!(#private::enter(#wanted)), code!(mut #entry), code!()),
+    let enter = match (options.blocking, options.guard.is_some()) {
+        (false, false) => code!(enter),
+        (false, true) => code!(enter_with_lease),
+        (true, false) => code!(enter_blocking),
+        (true, true) => code!(enter_blocking_with_lease),
     };
-    let Parameters { outside, inside, .. } = parameters;
-    let finish = finish(options, function, &private);
+    let entered = if options.guard.is_some() { code!((#entry, #lease)) } else { code!(#entry) };
+    let guard = options.guard.as_ref().map(|guard| code!(let #guard: &#library::Lease = &#lease;));
+    let Parameters { outside, inside, moved, .. } = parameters;
     // This return never happens. It gives the body the function's return type before rustc reads
     // it, so that `?` and coercions work as they do without the attribute.
-    let hint =
-        code!(if let ::core::option::Option::Some(#value) = #returns.never() { return #value; });
+    let hint = |moves: TokenStream| code!(if let ::core::option::Option::Some(#value) = #returns.never() { #moves return #value; });
+    let (outer_hint, inner_hint) = (
+        hint(code!()),
+        hint(moved.iter().flatten().map(|binding| binding.consume(&private)).collect()),
+    );
+    let capture = moved.is_none().then(|| code!(move));
+    let run =
+        run(options, &code!(#capture), &code!({ #inner_hint #inside #guard { #body } }), &private);
+    let (entered_now, finish) =
+        ((!options.blocking).then(|| code!(.await)), finish(options, function, &private));
     code! {
         let #returns = #private::Returns::new();
-        #hint
+        #outer_hint
         #outside
-        let #entering = #enter;
-        let #outcome = match #entering.await {
-            ::core::result::Result::Ok(#entered) => {
-                let #future = ::core::option::Option::Some(async move {
-                    #hint
-                    #inside
-                    #guard
-                    { #body }
-                });
-                #private::Entry::run(&mut #entry, ::core::pin::pin!(#future)).await
-            }
+        let #entering = #private::#enter(#wanted);
+        let #outcome = match #entering #entered_now {
+            ::core::result::Result::Ok(#entered) => { #run }
             ::core::result::Result::Err(#error) => #private::Outcome::Failed(#error),
         };
         #finish
     }
 }
 
+fn run(
+    options: &Options,
+    capture: &TokenStream,
+    block: &TokenStream,
+    private: &TokenStream,
+) -> TokenStream {
+    let [entry, body, value] = ["entry", "body", "value"].map(local);
+    let is_error = if options.cooldown.is_some() {
+        code!(|#value| #private::Peek(#value).__lockattr_is_error())
+    } else {
+        code!(|_| false)
+    };
+    if options.blocking {
+        code!(#private::Entry::run_blocking(#entry, #capture || #block, #is_error))
+    } else if options.finish_on_cancel {
+        code!(#private::on_cancel_finish_needs_send_and_static_parameters(#entry, async move #block, #is_error).await)
+    } else {
+        code! {
+            let mut #entry = #entry;
+            let #body = ::core::option::Option::Some(async #capture #block);
+            #private::Entry::run(&mut #entry, ::core::pin::pin!(#body), #is_error).await
+        }
+    }
+}
+
 fn finish(options: &Options, function: &Function, private: &TokenStream) -> TokenStream {
     if let Some(handler) = &options.on_error {
-        let [outcome, value] = ["outcome", "value"].map(local);
+        let ([outcome, value], site) =
+            (["outcome", "value"].map(local), site(options, function, private));
         return code! {
-            #private::handle(#outcome, |#value| #private::Peek(#value).__lockattr_is_error(), #handler)
+            #private::handle(#site, #outcome, |#value| #private::Peek(#value).__lockattr_is_error(), #handler)
         };
     }
     // An unsuitable return type is reported at the return type.
@@ -131,28 +158,53 @@ fn finish(options: &Options, function: &Function, private: &TokenStream) -> Toke
     code!(#private::into_result(#outcome))
 }
 
+fn site(options: &Options, function: &Function, private: &TokenStream) -> TokenStream {
+    let name = function.signature.ident.unraw().to_string();
+    let template = options.keys.iter().map(Source::name).collect::<Vec<_>>().join(",");
+    code! {
+        &#private::Site { function: ::core::concat!(::core::module_path!(), "::", #name), template: #template }
+    }
+}
+
 fn lock(
     options: &Options,
     keys: &[Key],
     function: &Function,
+    body: &TokenStream,
     private: &TokenStream,
 ) -> TokenStream {
-    let name = function.signature.ident.unraw().to_string();
-    let templates: Vec<_> = options.keys.iter().map(syn::LitStr::value).collect();
-    let template = templates.join(",");
     let client = options.client.as_ref().map_or_else(
         || code!(::core::option::Option::None),
         |client| code!(::core::option::Option::Some(&(#client))),
     );
-    let list = local("keys");
-    let pushes = keys.iter().map(|key| push_keys(key, private));
+    let (list, mut templates) = (local("keys"), keys.iter());
+    let is_needed_later =
+        |name: &Ident| !is_spent(options, body, name) || is_handled(options, name);
+    let pushes = options.keys.iter().map(|source| match source {
+        Source::Template(_) => {
+            templates.next().map(|key| push_keys(key, private)).unwrap_or_default()
+        }
+        Source::One(key) => {
+            let at = Span::mixed_site().located_at(key.span());
+            let key = quote_spanned!(at=> &&(#key));
+            code!(#private::Keys::push(&mut #list, &[#key]);)
+        }
+        // To iterate would move it.
+        Source::Many(keys @ Expr::Field(_)) => {
+            code!(#private::Keys::push_each(&mut #list, ::core::clone::Clone::clone(&#keys));)
+        }
+        Source::Many(Expr::Path(keys)) if keys.path.get_ident().is_some_and(is_needed_later) => {
+            code!(#private::Keys::push_each(&mut #list, ::core::clone::Clone::clone(&#keys));)
+        }
+        Source::Many(keys) => code!(#private::Keys::push_each(&mut #list, #keys);),
+    });
 
     let mut setters = TokenStream::new();
     let mut set = |name: &str, argument: Option<TokenStream>| {
         let name = Ident::new(name, Span::mixed_site());
         setters.extend(argument.map(|argument| code!(.#name(#argument))));
     };
-    let expression = |value: &Option<syn::Expr>| value.as_ref().map(ToTokens::to_token_stream);
+    let expression = |value: &Option<Expr>| value.as_ref().map(ToTokens::to_token_stream);
     set("ttl", options.ttl.as_ref().map(time));
     set("wait", options.wait.as_ref().map(time));
     set("retry", options.retry.as_ref().map(time));
@@ -165,17 +217,16 @@ fn lock(
     set("read", options.read.then(TokenStream::new));
     set("batched", options.batched.then(TokenStream::new));
     set("finish_on_loss", options.finish_on_loss.then(TokenStream::new));
+    set("keep_on_loss", options.keep_on_loss.then(TokenStream::new));
     set("release_in_background", options.release_in_background.then(TokenStream::new));
 
-    code! {
-        #private::lock(
-            &#private::Site {
-                function: ::core::concat!(::core::module_path!(), "::", #name),
-                template: #template,
-            },
-            #client,
-            { let mut #list = #private::Keys::new(); #(#pushes)* #list },
-        ) #setters
+    let site = site(options, function, private);
+    let lock = code! {
+        #private::lock(#site, #client, { let mut #list = #private::Keys::new(); #(#pushes)* #list }) #setters
+    };
+    match options.cooldown.as_ref().map(time) {
+        Some(cooldown) => code!(#private::with_cooldown(#lock, #cooldown)),
+        None => lock,
     }
 }
 

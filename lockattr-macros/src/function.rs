@@ -4,8 +4,8 @@ use proc_macro2::TokenStream;
 use quote::ToTokens;
 use syn::parse::{Parse, ParseStream, Parser};
 use syn::{
-    Attribute, Block, Error, Expr, FnArg, GenericArgument, Ident, Pat, PathArguments, Result,
-    ReturnType, Signature, Stmt, Type, TypeParamBound, Visibility, token,
+    Attribute, Block, Error, Expr, FnArg, GenericArgument, Ident, Pat, PathArguments, ReceiverKind,
+    Result, ReturnType, Signature, Stmt, Type, TypeParamBound, Visibility, parse_quote, token,
 };
 
 use crate::hygiene::code;
@@ -29,7 +29,8 @@ pub(crate) struct Boxed {
     /// `#[async_trait]` moves parameter patterns into the future. They run ahead of the lock, so
     /// that a key can name what they bind.
     pub(crate) patterns: Vec<syn::Local>,
-    pub(crate) body: TokenStream,
+    /// Its statements, each with the parameter that it only moves into the future, if it does.
+    pub(crate) body: Vec<(Option<Ident>, TokenStream)>,
 }
 
 /// A name that the function's parameters bring into scope.
@@ -37,7 +38,7 @@ pub(crate) struct Binding {
     /// The original token, which carries the hygiene needed to refer to it.
     pub(crate) name: Ident,
     cfg: Vec<Attribute>,
-    is_mut: bool,
+    pub(crate) is_mut: bool,
 }
 
 impl Binding {
@@ -50,6 +51,13 @@ impl Binding {
         let Self { name, cfg, .. } = self;
         let allow = self.is_silenced().then(|| code!(#[allow(clippy::used_underscore_binding)]));
         code!(#(#cfg)* #allow let _ = &#name;)
+    }
+
+    /// A statement that moves it away.
+    pub(crate) fn consume(&self, private: &TokenStream) -> TokenStream {
+        let Self { name, cfg, .. } = self;
+        let allow = self.is_silenced().then(|| code!(#[allow(clippy::used_underscore_binding)]));
+        code!(#(#cfg)* #allow #private::consume(#name);)
     }
 
     /// A statement that counts as a use of its `mut`, if it has one.
@@ -118,6 +126,19 @@ impl Function {
     }
 }
 
+pub(crate) fn type_of(parameter: &FnArg) -> Type {
+    match parameter {
+        FnArg::Typed(typed) => (*typed.ty).clone(),
+        FnArg::Receiver(receiver) => match &receiver.kind {
+            ReceiverKind::Reference(_, lifetime, mutability) => {
+                parse_quote!(&#lifetime #mutability Self)
+            }
+            ReceiverKind::Typed(_, written) => (**written).clone(),
+            _ => parse_quote!(Self),
+        },
+    }
+}
+
 pub(crate) fn parameter_bindings(signature: &Signature) -> Vec<Binding> {
     let mut found = Vec::new();
     for parameter in &signature.inputs {
@@ -168,23 +189,26 @@ fn boxed(body: TokenStream) -> Option<Boxed> {
     let Expr::Async(future) = call.args.first()? else { return None };
 
     let mut patterns = Vec::new();
-    let mut body = TokenStream::new();
+    let mut body = Vec::new();
     for statement in &future.block.stmts {
         match statement {
             Stmt::Local(local) if destructures_parameter(local) => {
                 // Rebinding in the pattern's place keeps the order of drops.
                 let bindings = pattern_bindings(&local.pat, &local.attrs);
-                body.extend(bindings.iter().map(Binding::rebind));
+                body.push((None, bindings.iter().map(Binding::rebind).collect()));
                 patterns.push(local.clone());
             }
             // The key may be the parameter's only user.
             Stmt::Local(local) if rebinds_parameter(local) => {
-                local.to_tokens(&mut body);
-                body.extend(
-                    pattern_bindings(&local.pat, &local.attrs).iter().map(Binding::mention),
-                );
+                for binding in pattern_bindings(&local.pat, &local.attrs) {
+                    let mention = binding.mention();
+                    body.push((
+                        (!binding.is_mut).then_some(binding.name),
+                        quote::quote!(#local #mention),
+                    ));
+                }
             }
-            other => other.to_tokens(&mut body),
+            other => body.push((None, other.to_token_stream())),
         }
     }
     Some(Boxed { before, pin: *call.func, patterns, body })

@@ -27,6 +27,11 @@ pub(crate) fn mentions(tokens: TokenStream, word: &str) -> bool {
     tokens.into_iter().any(|token| match token {
         TokenTree::Ident(name) => name == word,
         TokenTree::Group(group) => mentions(group.stream(), word),
-        _ => false,
+        // As a format string captures it.
+        TokenTree::Literal(text) => {
+            let text = text.to_string();
+            text.contains(&format!("{{{word}}}")) || text.contains(&format!("{{{word}:"))
+        }
+        TokenTree::Punct(_) => false,
     })
 }

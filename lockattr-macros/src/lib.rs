@@ -1,6 +1,6 @@
 //! The `#[distributed_lock]` attribute. Depend on `lockattr`, which re-exports and documents it.
 //!
-//! The stages are parse (`options`, `function`), check (`check`) and expand (`expand`, `parameters`). The
+//! The stages are parse (`options`, `keys`, `function`), check (`check`) and expand (`expand`, `parameters`). The
 //! expansion is a thin call into the library and holds no locking logic.
 
 mod check;
@@ -8,6 +8,7 @@ mod duration;
 mod expand;
 mod function;
 mod hygiene;
+mod keys;
 mod options;
 mod parameters;
 mod suggest;

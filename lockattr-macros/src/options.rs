@@ -7,16 +7,36 @@ use syn::ext::IdentExt;
 use syn::parse::{Parse, ParseStream};
 use syn::{Error, Expr, ExprLit, Ident, Lit, LitStr, Path, Result, Token};
 
+use crate::keys::{self, Source};
 use crate::{duration, suggest};
 
-const NAMES: [&str; 18] = [
-    "key", "ttl", "wait", "retry", "renew", "max_hold", "min_hold", "mode", "permits", "segments",
-    "when", "client", "guard", "on_error", "on_lost", "release", "order", "crate",
+const NAMES: [&str; 22] = [
+    "key",
+    "keys",
+    "ttl",
+    "wait",
+    "retry",
+    "renew",
+    "max_hold",
+    "min_hold",
+    "mode",
+    "permits",
+    "segments",
+    "when",
+    "client",
+    "guard",
+    "on_error",
+    "on_lost",
+    "on_cancel",
+    "cooldown",
+    "blocking",
+    "release",
+    "order",
+    "crate",
 ];
 
 /// What lock4j, `ShedLock` and Redisson call our options, in lower case without underscores.
-const SYNONYMS: [(&str, &str); 12] = [
-    ("keys", "key"),
+const SYNONYMS: [(&str, &str); 11] = [
     ("name", "key"),
     ("expire", "ttl"),
     ("lease", "ttl"),
@@ -34,13 +54,14 @@ const SYNONYMS: [(&str, &str); 12] = [
 pub(crate) struct Options {
     /// The option names as written, in order.
     pub(crate) given: Vec<Ident>,
-    pub(crate) keys: Vec<LitStr>,
+    pub(crate) keys: Vec<Source>,
     pub(crate) ttl: Option<Time>,
     pub(crate) wait: Option<Time>,
     pub(crate) wait_forever: bool,
     pub(crate) retry: Option<Time>,
     pub(crate) max_hold: Option<Time>,
     pub(crate) min_hold: Option<Time>,
+    pub(crate) cooldown: Option<Time>,
     pub(crate) renew: Option<Expr>,
     pub(crate) read: bool,
     pub(crate) batched: bool,
@@ -51,6 +72,9 @@ pub(crate) struct Options {
     pub(crate) guard: Option<Ident>,
     pub(crate) on_error: Option<Expr>,
     pub(crate) finish_on_loss: bool,
+    pub(crate) keep_on_loss: bool,
+    pub(crate) finish_on_cancel: bool,
+    pub(crate) blocking: bool,
     pub(crate) release_in_background: bool,
     pub(crate) library: Option<Path>,
 }
@@ -101,9 +125,13 @@ impl Options {
             self.library = Some(quoted.map_or_else(|| input.parse(), |path| path.parse())?);
             return Ok(());
         }
+        if name == "keys" {
+            keys::refuse_lock4j(input)?;
+        }
         let value = ungroup(input.parse()?);
         match name.to_string().as_str() {
-            "key" => self.keys = templates(value)?,
+            "key" => self.keys.extend(keys::each(value)?),
+            "keys" => self.keys.push(keys::list(value)?),
             "ttl" => self.ttl = Some(time(name, value)?),
             "wait" if string(&value).is_some_and(|text| is_forever(&text)) => {
                 self.wait_forever = true
@@ -112,9 +140,15 @@ impl Options {
             "retry" => self.retry = Some(time(name, value)?),
             "max_hold" => self.max_hold = Some(time(name, value)?),
             "min_hold" => self.min_hold = Some(time(name, value)?),
+            "cooldown" => self.cooldown = Some(time(name, value)?),
+            "on_cancel" => self.finish_on_cancel = choice(name, &value, "stop", "finish")?,
+            "blocking" => self.blocking = flag(name, &value)?,
             "mode" => self.read = choice(name, &value, "write", "read")?,
             "order" => self.batched = choice(name, &value, "arrival", "batched")?,
-            "on_lost" => self.finish_on_loss = choice(name, &value, "cancel", "finish")?,
+            "on_lost" => {
+                let chosen = one_of(name, &value, &["cancel", "finish", "keep"])?;
+                (self.finish_on_loss, self.keep_on_loss) = (chosen == 1, chosen == 2);
+            }
             "release" => self.release_in_background = choice(name, &value, "await", "background")?,
             "renew" => self.renew = Some(code(value, "renew = false")?),
             "permits" => self.permits = Some(code(value, "permits = 3")?),
@@ -125,6 +159,11 @@ impl Options {
             _ => self.guard = Some(binding(&value)?),
         }
         Ok(())
+    }
+
+    /// The option's name where it was written, if it was.
+    pub(crate) fn named(&self, name: &str) -> Option<&Ident> {
+        self.given.iter().find(|given| *given == name)
     }
 }
 
@@ -155,14 +194,14 @@ fn unknown(name: &Ident) -> Error {
 }
 
 /// `macro_rules!` wraps the fragments it passes on in invisible groups.
-fn ungroup(value: Expr) -> Expr {
+pub(crate) fn ungroup(value: Expr) -> Expr {
     match value {
         Expr::Group(group) => ungroup(*group.expr),
         other => other,
     }
 }
 
-fn string(value: &Expr) -> Option<LitStr> {
+pub(crate) fn string(value: &Expr) -> Option<LitStr> {
     match value {
         Expr::Lit(ExprLit { lit: Lit::Str(text), .. }) => Some(text.clone()),
         _ => None,
@@ -171,21 +210,6 @@ fn string(value: &Expr) -> Option<LitStr> {
 
 fn is_forever(text: &LitStr) -> bool {
     text.value().trim().eq_ignore_ascii_case("forever")
-}
-
-fn templates(value: Expr) -> Result<Vec<LitStr>> {
-    let values = match value {
-        Expr::Array(list) if list.elems.is_empty() => {
-            return Err(Error::new_spanned(list, "the list of keys is empty: add a template"));
-        }
-        Expr::Array(list) => list.elems.into_iter().map(ungroup).collect(),
-        one => vec![one],
-    };
-    let help = "a key is a string literal, such as \"stock:<sku>\"; for a computed key use `client.lock(key).run(..)`";
-    values
-        .iter()
-        .map(|value| string(value).ok_or_else(|| Error::new_spanned(value, help)))
-        .collect()
 }
 
 fn time(name: &Ident, value: Expr) -> Result<Time> {
@@ -217,12 +241,27 @@ fn time(name: &Ident, value: Expr) -> Result<Time> {
 
 /// True for `other`, false for `default`.
 fn choice(name: &Ident, value: &Expr, default: &str, other: &str) -> Result<bool> {
-    match string(value).map(|text| text.value()) {
-        Some(text) if text == default || text == other => Ok(text == other),
-        _ => Err(Error::new_spanned(
+    one_of(name, value, &[default, other]).map(|chosen| chosen == 1)
+}
+
+/// The first choice is the default.
+fn one_of(name: &Ident, value: &Expr, choices: &[&str]) -> Result<usize> {
+    let text = string(value).map(|text| text.value());
+    choices.iter().position(|choice| Some(*choice) == text.as_deref()).ok_or_else(|| {
+        let others = choices[1..].join("\" or \"");
+        Error::new_spanned(
             value,
-            format!("`{name}` is \"{default}\" (the default) or \"{other}\""),
-        )),
+            format!("`{name}` is \"{}\" (the default) or \"{others}\"", choices[0]),
+        )
+    })
+}
+
+fn flag(name: &Ident, value: &Expr) -> Result<bool> {
+    match value {
+        Expr::Lit(ExprLit { lit: Lit::Bool(flag), .. }) => Ok(flag.value),
+        _ => {
+            Err(Error::new_spanned(value, format!("`{name}` is `true` or `false`, without quotes")))
+        }
     }
 }
 

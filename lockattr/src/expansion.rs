@@ -5,6 +5,7 @@
 
 use std::fmt::{Display, Write};
 use std::marker::PhantomData;
+use std::time::Duration;
 
 use futures_util::future::BoxFuture;
 
@@ -27,15 +28,23 @@ impl Keys {
         self.failed |= pieces.iter().any(|piece| write!(key, "{piece}").is_err());
         self.written.push(key);
     }
+
+    pub fn push_each(&mut self, keys: impl IntoIterator<Item: Display>) {
+        keys.into_iter().for_each(|key| self.push(&[&key]));
+    }
 }
 
 pub fn lock(site: &'static Site, client: Option<&Client>, keys: Keys) -> Lock {
     let client = if keys.failed {
         Err(LockError::invalid("a value in the key failed to display itself"))
     } else {
-        client.map_or_else(crate::api::default_client, Ok).cloned()
+        client.cloned().map_or_else(crate::api::default_client, Ok)
     };
     Lock::new(client, site, keys.written)
+}
+
+pub fn with_cooldown(lock: Lock, cooldown: Duration) -> Lock {
+    lock.cooldown(cooldown)
 }
 
 pub fn enter(lock: Option<Lock>) -> impl Future<Output = Result<Entry, LockError>> {
@@ -57,6 +66,29 @@ pub fn enter_with_lease(
         Lock::enter,
     )
 }
+
+pub fn enter_blocking(lock: Option<Lock>) -> Result<Entry, LockError> {
+    lock.map_or_else(|| Ok(Entry::unlocked()), |lock| Ok(lock.enter_blocking()?.0))
+}
+
+pub fn enter_blocking_with_lease(lock: Option<Lock>) -> Result<(Entry, Lease), LockError> {
+    lock.ok_or_else(|| LockError::invalid("there is no lock"))?.enter_blocking()
+}
+
+/// rustc quotes this name when a bound fails.
+pub fn on_cancel_finish_needs_send_and_static_parameters<F>(
+    entry: Entry,
+    body: F,
+    is_error: fn(&F::Output) -> bool,
+) -> impl Future<Output = Outcome<F::Output>>
+where
+    F: Future<Output: Send> + Send + 'static,
+{
+    entry.run_to_completion(body, is_error)
+}
+
+/// Makes a block that borrows some parameters move this one.
+pub fn consume<T>(_: T) {}
 
 /// Carries the function's return type into its body, without spelling it.
 pub struct Returns<R>(PhantomData<fn() -> R>);
@@ -106,6 +138,7 @@ pub fn into_result<R: LockResult>(outcome: Outcome<R>) -> R {
 }
 
 pub fn handle<R>(
+    site: &'static Site,
     outcome: Outcome<R>,
     is_error: impl FnOnce(&R) -> bool,
     on_error: impl FnOnce(LockError) -> R,
@@ -113,9 +146,7 @@ pub fn handle<R>(
     keep_own_error(outcome, is_error).unwrap_or_else(|error| {
         if error.kind() != ErrorKind::Busy {
             let error = error.clone();
-            crate::env::report(move || {
-                tracing::warn!(key = error.key(), %error, "lock failure passed to `on_error`");
-            });
+            crate::env::report(move || site.warn("lock failure passed to `on_error`", &error));
         }
         on_error(error)
     })

@@ -18,8 +18,8 @@
 //! [`macro@distributed_lock`] lists the options, [`Client`] the URLs, and [`ErrorKind`] the ways a
 //! call fails. [`Client::lock`] does the same without the attribute.
 //!
-//! Calls need a tokio runtime with its I/O and time drivers on, as `#[tokio::main]` gives. The
-//! features `cluster`, `sentinel`, `tls`, `metrics` (for that crate's 0.25) and `metrics-0-24` are
+//! Async calls need a tokio runtime with its I/O and time drivers on, as `#[tokio::main]` gives. The
+//! features `cluster`, `sentinel`, `tls`, `testing`, `metrics` (for that crate's 0.25) and `metrics-0-24` are
 //! off by default.
 
 #![cfg_attr(docsrs, feature(doc_cfg))]
@@ -37,9 +37,11 @@ mod types;
 #[path = "expansion.rs"]
 pub mod __private;
 
+#[cfg(feature = "testing")]
+pub use api::testing;
 pub use api::{Client, ClientBuilder, Guard, Lock, init};
 pub use backend::Protocol;
-pub use lease::Lease;
+pub use lease::{Lease, Retained};
 #[doc = include_str!("api/attribute.md")]
 pub use lockattr_macros::distributed_lock;
 pub use types::error::{ErrorKind, LockError};

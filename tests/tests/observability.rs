@@ -59,6 +59,26 @@ async fn events_are_quiet_while_all_is_well() {
     assert_eq!(["renewal failed", "lock lost"].map(|event| logged(event, "troubled")), [1, 1]);
     assert_eq!(logged("", "s3cret"), 0);
 
+    assert_eq!(logged("WARN", "template"), logged("WARN", ""));
+
+    proxy.set_refusing(false);
+    let discreet =
+        Client::builder(proxy.url()).credentials("default", "s3cret").hide_keys().build().unwrap();
+    let guard = discreet.lock("al@example").ttl(ms(900)).acquire().await.unwrap();
+    let busy = discreet.lock("al@example").wait(ms(200)).run(async {}).await.unwrap_err();
+    assert!(busy.to_string().contains("al@example"));
+    handled(&discreet, &"al@example".repeat(500)).await;
+    discreet.lock("al@example2").acquire().await.unwrap().release_after(ms(60_000)).await.unwrap();
+    assert!(discreet.force_release("al@example2").await.unwrap());
+    proxy.set_refusing(true);
+    handled(&discreet, "al@example3").await;
+    guard.run(std::future::pending::<()>()).await.unwrap_err();
+    eventually!("that release has failed", logged("WARN", "release failed") >= 2);
+    assert_eq!(
+        [logged("WARN", "on_error"), logged("WARN", "lock lost"), logged("", "al@example")],
+        [3, 2, 0]
+    );
+
     let evicting = Server::with("maxmemory-policy volatile-lru");
     let client = evicting.client();
     for _ in 0..2 {

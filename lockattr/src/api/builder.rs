@@ -43,6 +43,13 @@ impl ClientBuilder {
         self
     }
 
+    /// Keeps keys out of events, for keys that hold personal data. Events still name the template,
+    /// and the errors that calls return still name the key.
+    pub fn hide_keys(mut self) -> Self {
+        self.settings.hides_keys = true;
+        self
+    }
+
     /// The format of locks in Redis.
     pub fn protocol(mut self, protocol: Protocol) -> Self {
         self.settings.protocol = protocol;
@@ -170,15 +177,16 @@ impl ClientBuilder {
         }
         let mint = Arc::new(Mint::new(env::identity()));
         let backend = backend::open(&mut self.settings, &mint)?;
-        Ok(self.assemble(backend, mint))
+        Ok(Client { core: Arc::new(self.assemble(backend, mint)) })
     }
 
-    pub(super) fn in_memory(self) -> Client {
-        self.assemble(backend::in_memory(), Arc::new(Mint::new(env::identity())))
+    pub(super) fn in_memory(self) -> Core {
+        let backend = backend::in_memory(&self.settings);
+        self.assemble(backend, Arc::new(Mint::new(env::identity())))
     }
 
-    fn assemble(self, backend: Arc<dyn Backend>, mint: Arc<Mint>) -> Client {
-        Client { core: Arc::new(Core::new(backend, self.settings.prefix(), mint, self.defaults)) }
+    fn assemble(self, backend: Arc<dyn Backend>, mint: Arc<Mint>) -> Core {
+        Core::new(backend, self.settings.prefix(), mint, self.defaults)
     }
 }
 

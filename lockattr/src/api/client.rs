@@ -4,12 +4,13 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures_util::future::BoxFuture;
 use futures_util::{StreamExt, TryStreamExt, stream};
 use tokio::time::{Instant, sleep};
 
-use super::{ClientBuilder, Lock};
+use super::{ClientBuilder, Guard, Lock};
 use crate::backend::retry;
-use crate::call::Core;
+use crate::call::{self, Core};
 use crate::env;
 use crate::types::error::{LockError, Result};
 use crate::types::info::LockInfo;
@@ -47,7 +48,7 @@ impl Client {
     /// running without Redis. It works under tokio's paused clock.
     #[must_use]
     pub fn in_memory() -> Self {
-        Self::builder("memory://").in_memory()
+        Self { core: Arc::new(Self::builder("memory://").in_memory()) }
     }
 
     /// Locks that need a majority of these independent servers.
@@ -78,6 +79,18 @@ impl Client {
     pub fn lock_all(&self, keys: impl IntoIterator<Item = impl AsRef<str>>) -> Lock {
         let keys = keys.into_iter().map(|key| key.as_ref().to_owned()).collect();
         Lock::new(Ok(self.clone()), &Site::BUILDER, keys)
+    }
+
+    /// Takes up a lock that [`Guard::detach`] has left, in any process with the same server and
+    /// prefix. The guard has that lock's keys, kind, `ttl` and `renew`, and a new token and fence.
+    ///
+    /// # Errors
+    ///
+    /// `Lost` for all but the first who tries a handle, and once its time has passed. `InvalidInput`
+    /// for a malformed handle. After `Unavailable` the handle may be spent, and the lock released.
+    pub async fn resume(&self, handle: impl AsRef<str>) -> Result<Guard, LockError> {
+        let resuming: BoxFuture<_> = Box::pin(call::resume(self.core.clone(), handle.as_ref()));
+        resuming.await.map(|(keeper, lease)| Guard::new(keeper, lease))
     }
 
     /// Connects, and tries on a key of its own all that this client's locks will need. So a wrong
@@ -159,7 +172,7 @@ impl Client {
         };
         let released = forcing.await.map_err(|error| error.for_key(key))?;
         if released {
-            let key = key.to_owned();
+            let key = self.core.prefix().shown(&full).map(str::to_owned);
             env::report(move || tracing::warn!(key, "lock released by force"));
         }
         Ok(released)

@@ -19,14 +19,18 @@ pub fn init(client: Client) -> Result<(), LockError> {
     })
 }
 
-pub(crate) fn default_client<'a>() -> Result<&'a Client> {
-    DEFAULT.get_or_try_init(|| {
-        match std::env::var_os("LOCKATTR_URL").filter(|url| !url.is_empty()) {
+pub(crate) fn default_client() -> Result<Client> {
+    #[cfg(feature = "testing")]
+    if let Some(client) = super::testing::isolated_client() {
+        return Ok(client);
+    }
+    DEFAULT
+        .get_or_try_init(|| match std::env::var_os("LOCKATTR_URL").filter(|url| !url.is_empty()) {
             Some(url) => Client::open(&url.to_string_lossy())
                 .map_err(|error| LockError::config(format!("LOCKATTR_URL: {}", error.cause()))),
             None => Err(LockError::config(
                 "there is no client: call `lockattr::init`, or set LOCKATTR_URL",
             )),
-        }
-    })
+        })
+        .cloned()
 }

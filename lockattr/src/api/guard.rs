@@ -3,10 +3,14 @@
 use std::fmt;
 use std::ops::Deref;
 use std::pin::pin;
+use std::time::Duration;
 
-use crate::call::Entry;
+use futures_util::FutureExt;
+
+use crate::call::{self, Entry};
 use crate::lease::{Check, Keeper, Lease};
 use crate::types::error::LockError;
+use crate::types::options::check_span;
 
 /// A held lock, renewed until it is released or dropped. It derefs to its [`Lease`].
 ///
@@ -27,7 +31,8 @@ impl Guard {
         Self { lease, keeper }
     }
 
-    /// Releases the lock, and waits for Redis to confirm, for at most one I/O timeout.
+    /// Releases the lock, and waits for Redis to confirm, for at most one I/O timeout. While
+    /// there is a [`Retained`](crate::Retained), it leaves the release to that.
     ///
     /// # Errors
     ///
@@ -37,6 +42,39 @@ impl Guard {
         let status = self.lease.check(Check::Held);
         let released = self.keeper.release().await;
         status.and(released)
+    }
+
+    /// Lets go now, and keeps others out for `span` more, as `cooldown` does. It does not wait for that.
+    ///
+    /// # Errors
+    ///
+    /// As [`release`](Self::release). `InvalidInput` for more than 30 days, and it then releases at once.
+    pub async fn release_after(self, span: Duration) -> Result<(), LockError> {
+        check_span("the time to hold it", span).map_err(|error| error.for_key(self.key()))?;
+        self.keeper.hold().keep(None, span);
+        self.release().await
+    }
+
+    /// Stops renewing, leaves the lock held for `span`, and gives a handle for
+    /// [`Client::resume`](super::Client::resume). The handle is safe in a URL. It shows the keys,
+    /// and whoever has it can take the lock.
+    ///
+    /// ```
+    /// # #[tokio::main] async fn main() -> Result<(), lockattr::LockError> {
+    /// # let client = lockattr::Client::in_memory();
+    /// let guard = client.lock("payment:7").acquire().await?;
+    /// let handle = guard.detach(std::time::Duration::from_secs(600)).await?;
+    /// // Later, in the callback:
+    /// client.resume(&handle).await?.run(async { /* settle it */ }).await?;
+    /// # Ok(()) }
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// As [`Lease::extend`], and `InvalidInput` while the lease is retained. The lock is then released
+    /// as by a drop.
+    pub async fn detach(self, span: Duration) -> Result<String, LockError> {
+        call::detach(self.keeper, self.lease, span).boxed().await
     }
 
     /// Runs `body` under this lock and then releases it, as [`Lock::run`](crate::Lock::run) does.
@@ -52,7 +90,7 @@ impl Guard {
             let (body, guard) = { parts };
             let mut entry = Entry::holding(guard.keeper, guard.lease);
             let body = pin!(Some(body));
-            entry.run(body).await.into_value()
+            entry.run(body, |_| false).await.into_value()
         }
     }
 }

@@ -10,6 +10,7 @@ use super::{Client, Guard};
 use crate::call::{self, Entry, MAX_KEYS, Options, Request};
 use crate::lease::Lease;
 use crate::types::error::{LockError, Result};
+use crate::types::options::OnLoss;
 use crate::types::telemetry::Site;
 
 /// A lock that has not been taken yet, from [`Client::lock`] or [`Client::lock_all`].
@@ -116,7 +117,19 @@ impl Lock {
     /// Lets a body run to its end after a loss, as `on_lost = "finish"` does. The call still
     /// reports `Lost`.
     pub fn finish_on_loss(mut self) -> Self {
-        self.options.policy.finish_on_loss = true;
+        self.options.policy.on_loss = OnLoss::Finish;
+        self
+    }
+
+    /// Lets a body run to its end after a loss, and its result stand, as `on_lost = "keep"` does.
+    pub fn keep_on_loss(mut self) -> Self {
+        self.options.policy.on_loss = OnLoss::Keep;
+        self
+    }
+
+    /// Only the attribute can tell whether a body has succeeded.
+    pub(crate) fn cooldown(mut self, cooldown: Duration) -> Self {
+        self.options.cooldown = cooldown;
         self
     }
 
@@ -148,7 +161,43 @@ impl Lock {
         // In this order, so that the body is dropped before the release.
         let (mut entry, _) = self.enter().await?;
         let body = pin!(Some(body));
-        entry.run(body).await.into_value()
+        entry.run(body, |_| false).await.into_value()
+    }
+
+    /// As [`run`](Self::run), but once `body` has started it runs to its end under the lock, even if
+    /// this future is dropped, as with `on_cancel = "finish"`. It is a task of the current runtime.
+    ///
+    /// # Errors
+    ///
+    /// As [`run`](Self::run).
+    pub async fn run_to_completion<F>(self, body: F) -> Result<F::Output, LockError>
+    where
+        F: Future<Output: Send> + Send + 'static,
+    {
+        self.enter().await?.0.run_to_completion(body, |_| false).await.into_value()
+    }
+
+    /// As [`acquire`](Self::acquire), for code that is not async. It blocks the thread, and needs no runtime.
+    ///
+    /// # Errors
+    ///
+    /// As [`acquire`](Self::acquire).
+    pub fn acquire_blocking(self) -> Result<Guard, LockError> {
+        call::block_on(self.acquire())
+    }
+
+    /// As [`run`](Self::run), for code that is not async. It blocks the thread, and needs no runtime.
+    /// Nothing can stop `body`: a loss or `max_hold` shows in the result.
+    ///
+    /// # Errors
+    ///
+    /// As [`run`](Self::run).
+    pub fn run_blocking<T>(self, body: impl FnOnce() -> T) -> Result<T, LockError> {
+        self.enter_blocking()?.0.run_blocking(body, |_| false).into_value()
+    }
+
+    pub(crate) fn enter_blocking(self) -> Result<(Entry, Lease)> {
+        call::block_on(async { self.enter().await.inspect(|(entry, _)| entry.enforce_max_hold()) })
     }
 
     /// Boxed, so that the caller's future stays small and rustc need not prove ours `Send` again.

@@ -7,6 +7,8 @@ mod client;
 mod default;
 mod guard;
 mod lock;
+#[cfg(feature = "testing")]
+pub mod testing;
 
 pub use builder::ClientBuilder;
 pub use client::Client;

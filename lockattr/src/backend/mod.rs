@@ -58,7 +58,6 @@ pub(crate) struct Bid {
 
 pub(crate) struct Grant {
     pub(crate) claim: Box<dyn Claim>,
-    pub(crate) token: Token,
     /// Until when no rival can enter, with at least a third of `ttl` to go. `None` for as long as
     /// the claim lasts.
     pub(crate) until: Option<Instant>,
@@ -72,10 +71,14 @@ pub(crate) struct Parting {
     pub(crate) keep_until: Option<Instant>,
     /// Its lease lasted to the end, as far as it knows.
     pub(crate) is_intact: bool,
+    /// Of its lease, which may have been extended past `ttl`.
+    pub(crate) time_left: Duration,
 }
 
 /// A key that was granted. Dropping it releases in the background.
 pub(crate) trait Claim: Send + Sync {
+    fn token(&self) -> &Token;
+
     /// Raises the time left to `terms.ttl`. False if the key is no longer held.
     fn extend(&self, terms: Terms) -> Pending<bool>;
 
@@ -112,6 +115,10 @@ pub(crate) trait Backend: Send + Sync {
     fn admit(&self, limit: Limit) -> Result<()>;
 
     fn acquire(self: Arc<Self>, bid: Bid) -> Pending<Grant>;
+
+    /// Gives the bid the hold that `from` had and left with a time to keep. `None` if that is over,
+    /// or another bid has it. Bids for one hold that overlap may all fail.
+    fn take_over(self: Arc<Self>, bid: Bid, from: Token) -> Pending<Option<Grant>>;
 
     /// Until when a grant or an extension that was asked for at `from` can be trusted.
     fn deadline(&self, from: Instant, terms: Terms) -> Option<Instant>;

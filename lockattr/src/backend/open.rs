@@ -13,7 +13,7 @@ pub(crate) fn open(settings: &mut Settings, mint: &Arc<Mint>) -> Result<Arc<dyn 
     let (scheme, rest) = url.and_then(|url| url.trim().split_once("://")).unwrap_or_default();
     match scheme.to_ascii_lowercase().as_str() {
         // Settings for a server are ignored, so that a test changes only the URL.
-        "memory" if rest.is_empty() || rest == "/" => Ok(in_memory()),
+        "memory" if rest.is_empty() || rest == "/" => Ok(in_memory(settings)),
         "memory" => {
             Err(LockError::config("memory:// takes no name: share locks by cloning the client"))
         }
@@ -21,6 +21,6 @@ pub(crate) fn open(settings: &mut Settings, mint: &Arc<Mint>) -> Result<Arc<dyn 
     }
 }
 
-pub(crate) fn in_memory() -> Arc<dyn Backend> {
-    Arc::new(Memory::default())
+pub(crate) fn in_memory(settings: &Settings) -> Arc<dyn Backend> {
+    Arc::new(Memory::new(settings.prefix()))
 }

@@ -39,6 +39,7 @@ pub(crate) struct Settings {
     pub(crate) urls: Vec<String>,
     pub(crate) is_quorum: bool,
     pub(crate) prefix: Option<String>,
+    pub(crate) hides_keys: bool,
     pub(crate) protocol: Protocol,
     pub(crate) io_timeout: Duration,
     pub(crate) connect_timeout: Duration,
@@ -53,7 +54,7 @@ pub(crate) struct Settings {
 
 impl Settings {
     pub(crate) fn prefix(&self) -> Prefix {
-        Prefix::new(self.prefix.as_deref().unwrap_or_default())
+        Prefix::new(self.prefix.as_deref().unwrap_or_default(), self.hides_keys)
     }
 
     pub(crate) fn new(urls: Vec<String>, is_quorum: bool) -> Self {
@@ -61,6 +62,7 @@ impl Settings {
             urls,
             is_quorum,
             prefix: None,
+            hides_keys: false,
             protocol: Protocol::Native,
             io_timeout: Duration::from_secs(1),
             connect_timeout: Duration::from_secs(1),

@@ -4,7 +4,6 @@ use tokio::time::Instant;
 
 use super::request::Request;
 use super::{reentry, segments, several};
-use crate::env;
 use crate::lease::{Keeper, Lease};
 use crate::types::error::{ErrorKind, LockError, Result};
 use crate::types::key::Key;
@@ -36,9 +35,7 @@ pub(super) async fn acquire(request: &Request) -> Result<(Keeper, Lease)> {
         let granted = Instant::now();
         let error = match timeout_at(request.wait.deadline(), keeper.start()).await {
             Some(Ok(now)) => {
-                let (site, view, waited) =
-                    (request.policy.site, lease.clone(), now - request.began);
-                env::report(move || site.acquired(view.key(), waited));
+                request.acquired(&lease, now);
                 return Ok((keeper, lease));
             }
             Some(Err(error)) if error.kind() == ErrorKind::Config => return Err(error),
@@ -63,7 +60,7 @@ pub(super) async fn first(request: &Request, key: &Key) -> Result<Taken> {
     let bid = request.bid(key, request.token(), keeper.hold().terms());
     let grant = request.core.backend().clone().acquire(bid).await;
     let grant = grant.map_err(|error| error.for_key(request.short(key)))?;
-    let lease = Lease::new(keeper.hold(), key.clone(), grant.token.text.clone(), None);
+    let lease = Lease::new(keeper.hold(), key.clone(), grant.claim.token().text.clone(), None);
     let has_waited = grant.has_waited;
     keeper.add(key.clone(), grant);
     Ok(Taken { keeper, lease, has_waited })
@@ -73,7 +70,7 @@ async fn any(request: &Request) -> Result<Taken> {
     let keeper = Keeper::new(&request.core.watchdog, request.policy, 1);
     let (index, grant) = segments::take_one(request, keeper.hold().terms()).await?;
     let (key, segment) = (request.keys[index].clone(), request.segments.get(index).copied());
-    let lease = Lease::new(keeper.hold(), key.clone(), grant.token.text.clone(), segment);
+    let lease = Lease::new(keeper.hold(), key.clone(), grant.claim.token().text.clone(), segment);
     let has_waited = grant.has_waited;
     keeper.add(key, grant);
     Ok(Taken { keeper, lease, has_waited })

@@ -4,26 +4,33 @@ use std::future::poll_fn;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Poll, ready};
+use std::time::Duration;
+
+use futures_util::future::try_join_all;
 
 use super::acquire::acquire;
 use super::reentry::Frame;
 use super::request::Request;
 use crate::lease::{Check, Keeper, Lease};
 use crate::types::error::{ErrorKind, LockError, Result};
+use crate::types::options::OnLoss;
 
 /// The right to run one body. It must outlive that body, since dropping it releases.
-pub struct Entry(Option<Locked>);
+pub struct Entry(pub(super) Option<Locked>);
 
-struct Locked {
-    lease: Lease,
-    frame: Arc<Frame>,
+/// A nested call shares its callers' holds, so the options that concern one body are here.
+pub(super) struct Locked {
+    pub(super) lease: Lease,
+    pub(super) frame: Arc<Frame>,
     /// Of the keys that this call took itself.
-    keeper: Option<Keeper>,
+    pub(super) keeper: Option<Keeper>,
+    cooldown: Duration,
+    on_loss: OnLoss,
 }
 
 /// How a locked call ended.
 pub enum Outcome<T> {
-    /// The body ran under the lock from start to end.
+    /// The body ran under the lock from start to end, or its result is to stand.
     Done(T),
     /// The body reached its end, but the lock was lost on the way.
     Unprotected(T, LockError),
@@ -48,7 +55,8 @@ impl Entry {
 
     pub(crate) fn holding(keeper: Keeper, lease: Lease) -> Self {
         let frame = Frame::new(Frame::current(), Some(lease.clone()), Vec::new());
-        Self(Some(Locked { lease, frame, keeper: Some(keeper) }))
+        let on_loss = keeper.hold().policy().on_loss;
+        Self(Some(Locked { lease, frame, keeper: Some(keeper), cooldown: Duration::ZERO, on_loss }))
     }
 
     pub(crate) async fn enter(mut request: Request) -> Result<(Self, Lease)> {
@@ -58,36 +66,29 @@ impl Entry {
         Ok((Self(Some(locked)), lease))
     }
 
-    /// Polls the body while the lease holds, then drops it, then releases.
-    pub async fn run<F: Future>(&mut self, mut body: Pin<&mut Option<F>>) -> Outcome<F::Output> {
+    /// Polls the body while the lease holds, then drops it, then releases. A value that is no error
+    /// starts the cooldown.
+    pub async fn run<F: Future>(
+        &mut self,
+        mut body: Pin<&mut Option<F>>,
+        is_error: fn(&F::Output) -> bool,
+    ) -> Outcome<F::Output> {
         let Some(held) = &mut self.0 else {
             return match body.as_pin_mut() {
                 Some(body) => Outcome::Done(body.await),
                 None => Outcome::Failed(LockError::invalid("there is no body to run")),
             };
         };
-        held.keeper.iter().for_each(Keeper::run);
+        held.keeper.iter_mut().for_each(Keeper::run);
         let result = held.watch(body.as_mut()).await;
         held.frame.scope(|| body.set(None));
-
+        held.cool_down(&result, is_error);
         // `max_hold` stops a body. It does not void the work of one that finished under its lease.
-        let is_loss = |error: &LockError| error.kind() == ErrorKind::Lost;
         let mut verdict = held.lease.check(Check::Unbroken);
-        match held.keeper.take() {
-            Some(keeper) if keeper.hold().policy().release_in_background => {
-                keeper.release_in_background()
-            }
-            Some(keeper) => {
-                verdict =
-                    verdict.and(keeper.release().await.err().filter(is_loss).map_or(Ok(()), Err))
-            }
-            None => {}
+        if let Some(keeper) = held.keeper.take() {
+            verdict = verdict.and(release(keeper).await);
         }
-        match (result, verdict) {
-            (Ok(value), Ok(())) => Outcome::Done(value),
-            (Ok(value), Err(error)) => Outcome::Unprotected(value, error),
-            (Err(error), _) => Outcome::Failed(error),
-        }
+        held.outcome(result, verdict)
     }
 }
 
@@ -100,38 +101,79 @@ impl Locked {
         };
         let (keeper, own) =
             if request.keys.is_empty() { None } else { Some(acquire(request).await?) }.unzip();
-        let leases = turns.iter().map(|turn| turn.lease().clone()).chain(own.clone());
-        let lease = leases
+        let frame = Frame::new(parent, own.clone(), turns);
+        let leases = frame.inherited().map(|(_, lease)| lease.clone()).chain(own);
+        let mut lease = leases
             .reduce(Lease::joined)
             .ok_or_else(|| LockError::invalid("the list of keys is empty"))?;
-        Ok(Self { lease, frame: Frame::new(parent, own, turns), keeper })
+        if frame.inherited().next().is_some() {
+            Box::pin(secure(&frame, request.policy.min_hold)).await?;
+            lease = lease.inherited(Arc::<Frame>::downgrade(&frame), request.policy.max_hold);
+        }
+        Ok(Self {
+            lease,
+            frame,
+            keeper,
+            cooldown: request.cooldown,
+            on_loss: request.policy.on_loss,
+        })
     }
 
     fn watch<F: Future>(
         &self,
         mut body: Pin<&mut Option<F>>,
     ) -> impl Future<Output = Result<F::Output>> {
-        // Even `on_lost = "finish"` starts only under a lease.
+        let to_go_on = if self.on_loss == OnLoss::Cancel { Check::Held } else { Check::InTime };
+        // Even a body that would outlive a loss starts only under a lease.
         let mut check = Check::Held;
         // Only a body that waits needs to be woken by a loss.
         let mut alarm = None;
         poll_fn(move |cx| {
-            self.lease.check(std::mem::replace(&mut check, Check::MayGoOn))?;
+            self.lease.check(std::mem::replace(&mut check, to_go_on))?;
             if let Some(body) = body.as_mut().as_pin_mut()
                 && let Poll::Ready(value) = self.frame.scope(|| body.poll(cx))
             {
                 return Poll::Ready(Ok(value));
             }
-            ready!(
-                alarm
-                    .get_or_insert_with(|| self.lease.until_fails(Check::MayGoOn))
-                    .as_mut()
-                    .poll(cx)
-            );
+            ready!(alarm.get_or_insert_with(|| self.lease.until_fails(to_go_on)).as_mut().poll(cx));
             // What ends a lease is final, so the check at the top now fails.
             alarm = None;
             cx.waker().wake_by_ref();
             Poll::Pending
         })
     }
+
+    pub(super) fn cool_down<T>(&self, result: &Result<T>, is_error: fn(&T) -> bool) {
+        if !self.cooldown.is_zero() && result.as_ref().is_ok_and(|value| !is_error(value)) {
+            self.frame
+                .inherited()
+                .for_each(|(key, lease)| lease.hold().keep(Some(key), self.cooldown));
+            self.keeper.iter().for_each(|keeper| keeper.hold().keep(None, self.cooldown));
+        }
+    }
+
+    pub(super) fn outcome<T>(&self, result: Result<T>, verdict: Result<()>) -> Outcome<T> {
+        match (result, verdict) {
+            (Ok(value), Err(error)) if self.on_loss != OnLoss::Keep => {
+                Outcome::Unprotected(value, error)
+            }
+            (Ok(value), _) => Outcome::Done(value),
+            (Err(error), _) => Outcome::Failed(error),
+        }
+    }
+}
+
+/// Fails only if it finds a loss.
+pub(super) async fn release(keeper: Keeper) -> Result<()> {
+    if keeper.hold().policy().release_in_background {
+        keeper.release_in_background();
+        return Ok(());
+    }
+    keeper.release().await.err().filter(|error| error.kind() == ErrorKind::Lost).map_or(Ok(()), Err)
+}
+
+/// A nested call's `min_hold`, on the keys that it inherits.
+async fn secure(frame: &Frame, min_hold: Duration) -> Result<()> {
+    let keys = frame.inherited().filter(|_| !min_hold.is_zero());
+    try_join_all(keys.map(|(key, lease)| lease.hold().secure(key, min_hold))).await.map(drop)
 }

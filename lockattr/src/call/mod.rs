@@ -2,11 +2,18 @@
 //!
 //! `request` checks the options. `reentry` takes out the keys that the call's own callers hold, and
 //! `acquire` bids for the rest: through `several` for all of many, or `segments` for any one. `entry`
-//! then polls the body for as long as the lease holds, drops it, and releases.
+//! then polls the body for as long as the lease holds, drops it, and releases. `blocking` and
+//! `finishing` are the two other ways to run a body, and `detach` moves a hold to another process.
 
 mod acquire;
+mod blocking;
+mod detach;
 mod entry;
+mod finishing;
+mod handle;
 mod reentry;
+#[cfg(feature = "testing")]
+mod rehearsal;
 mod request;
 mod segments;
 mod several;
@@ -19,7 +26,11 @@ use crate::lease::Watchdog;
 use crate::types::key::Prefix;
 use crate::types::token::Mint;
 pub(crate) use acquire::acquire_alone;
+pub(crate) use blocking::block_on;
+pub(crate) use detach::{detach, resume};
 pub use entry::{Entry, Outcome};
+#[cfg(feature = "testing")]
+pub(crate) use rehearsal::Rehearsal;
 pub(crate) use request::{MAX_KEYS, Options, Request, check_ttl};
 
 /// What the calls of one client share.
@@ -28,6 +39,8 @@ pub(crate) struct Core {
     mint: Arc<Mint>,
     defaults: Defaults,
     races: segments::Races,
+    #[cfg(feature = "testing")]
+    pub(crate) rehearsal: Option<Arc<Rehearsal>>,
 }
 
 #[derive(Clone, Copy)]
@@ -48,6 +61,8 @@ impl Core {
             mint,
             defaults,
             races: segments::Races::new(),
+            #[cfg(feature = "testing")]
+            rehearsal: None,
         }
     }
 

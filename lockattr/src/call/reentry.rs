@@ -9,11 +9,14 @@ use std::collections::{BTreeMap, HashMap};
 use std::pin::pin;
 use std::sync::{Arc, Mutex, OnceLock};
 
+use futures_util::FutureExt;
 use tokio::sync::Notify;
+use tokio::task;
 use tokio::time::Instant;
 
 use super::request::Request;
-use crate::lease::Lease;
+use crate::env;
+use crate::lease::{Lease, Retained};
 use crate::types::error::{ErrorKind, LockError, Result};
 use crate::types::key::Key;
 use crate::types::locked;
@@ -21,7 +24,15 @@ use crate::types::options::{Limit, Wait};
 use crate::types::time::timeout_at;
 
 tokio::task_local! {
-    static CURRENT: Arc<Frame>;
+    static CURRENT: (Arc<Frame>, Reach);
+}
+
+/// Which of the calls on this thread are inside the current frame.
+#[derive(Clone, Copy)]
+enum Reach {
+    All,
+    /// A blocking body can drive a runtime, whose tasks then run on its thread.
+    Task(Option<task::Id>),
 }
 
 /// One locked call.
@@ -73,7 +84,11 @@ enum Source<'a> {
 
 impl Frame {
     pub(super) fn current() -> Option<Arc<Self>> {
-        CURRENT.try_with(Arc::clone).ok()
+        let reached = |(frame, reach): &(Arc<Self>, Reach)| match reach {
+            Reach::Task(task) if *task != task::try_id() => None,
+            _ => Some(frame.clone()),
+        };
+        CURRENT.try_with(reached).ok()?
     }
 
     pub(super) fn new(
@@ -85,12 +100,41 @@ impl Frame {
     }
 
     pub(super) fn scope<T>(self: &Arc<Self>, poll: impl FnOnce() -> T) -> T {
-        CURRENT.sync_scope(self.clone(), poll)
+        CURRENT.sync_scope((self.clone(), Reach::All), poll)
+    }
+
+    pub(super) fn scope_blocking<T>(self: &Arc<Self>, body: impl FnOnce() -> T) -> T {
+        CURRENT.sync_scope((self.clone(), Reach::Task(task::try_id())), body)
+    }
+
+    /// The keys that it inherits, and the lease of each.
+    pub(super) fn inherited(&self) -> impl Iterator<Item = (&Key, &Lease)> {
+        self.turns.iter().map(|turn| (&turn.key, &turn.lease))
+    }
+
+    /// Makes `future` a call inside `frame`, on whichever task or thread it is polled.
+    pub(super) fn carry<F: Future>(
+        frame: Option<Arc<Self>>,
+        future: F,
+    ) -> impl Future<Output = F::Output> {
+        match frame {
+            Some(frame) => CURRENT.scope((frame, Reach::All), future).left_future(),
+            None => future.right_future(),
+        }
+    }
+
+    /// Keeps its locks held, and those of the calls above it.
+    pub(super) fn retain_all(&self) -> Vec<Retained> {
+        self.chain().filter_map(|frame| frame.own.as_ref()).map(Lease::retain).collect()
+    }
+
+    fn chain(&self) -> impl Iterator<Item = &Self> {
+        std::iter::successors(Some(self), |frame| frame.parent.as_deref())
     }
 
     fn source(&self, request: &Request, key: &str) -> Option<Source<'_>> {
         let is_ours = |lease: &Lease| Arc::ptr_eq(lease.hold().watchdog(), &request.core.watchdog);
-        std::iter::successors(Some(self), |frame| frame.parent.as_deref()).find_map(|frame| {
+        self.chain().find_map(|frame| {
             let turn = frame
                 .turns
                 .binary_search_by(|turn| (*turn.key).cmp(key))
@@ -164,10 +208,6 @@ pub(super) fn refuse_held(request: &Request) -> Result<()> {
 }
 
 impl Turn {
-    pub(super) fn lease(&self) -> &Lease {
-        &self.lease
-    }
-
     async fn take(
         request: &Request,
         key: Key,
@@ -233,7 +273,7 @@ impl Gate {
                     break;
                 }
             }
-            left.await;
+            env::shielded(left).await;
         }
         visit
     }

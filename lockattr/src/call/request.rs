@@ -8,16 +8,16 @@ use tokio::time::Instant;
 use super::Core;
 use crate::backend::Bid;
 use crate::env;
+use crate::lease::Lease;
 use crate::types::error::{LockError, Result};
 use crate::types::key::Key;
-use crate::types::options::{Limit, Policy, Terms, Wait};
+use crate::types::options::{Limit, MAX_TTL, OnLoss, Policy, Terms, Wait, check_span};
 use crate::types::telemetry::Site;
 use crate::types::time::deadline_after;
 use crate::types::token::Token;
 
 pub(crate) const MAX_KEYS: usize = 10_000;
 const MIN_TTL: Duration = Duration::from_millis(10);
-const MAX_TTL: Duration = Duration::from_secs(30 * 86_400);
 const DEFAULT_RETRY: Duration = Duration::from_millis(100);
 
 #[derive(Clone)]
@@ -26,6 +26,7 @@ pub(crate) struct Options {
     pub(crate) ttl: Option<Duration>,
     pub(crate) wait: Option<Duration>,
     pub(crate) retry: Duration,
+    pub(crate) cooldown: Duration,
     pub(crate) read: bool,
     pub(crate) batched: bool,
     pub(crate) permits: Option<u32>,
@@ -44,13 +45,22 @@ pub(crate) struct Request {
     pub(super) began: Instant,
     pub(super) wait: Wait,
     pub(super) retry: Duration,
+    pub(super) cooldown: Duration,
     is_batched: bool,
     pub(super) policy: Policy,
 }
 
 impl Request {
     pub(super) fn refused(&self, error: LockError) -> LockError {
-        refused(self.policy.site, error, self.began.elapsed())
+        refused(self.policy.site, self.core.prefix().mark(error), self.began.elapsed())
+    }
+
+    /// The lease started at `now`.
+    pub(super) fn acquired(&self, lease: &Lease, now: Instant) {
+        #[cfg(feature = "testing")]
+        self.core.rehearsal.iter().for_each(|rehearsal| rehearsal.granted(lease));
+        let (site, lease, waited) = (self.policy.site, lease.clone(), now - self.began);
+        env::report(move || site.acquired(lease.shown_key(), waited));
     }
 
     pub(super) fn token(&self) -> Token {
@@ -94,7 +104,7 @@ impl Options {
             min_hold: Duration::ZERO,
             max_hold: None,
             renew: true,
-            finish_on_loss: false,
+            on_loss: OnLoss::Cancel,
             release_in_background: false,
         };
         Self {
@@ -102,6 +112,7 @@ impl Options {
             ttl: None,
             wait: None,
             retry: DEFAULT_RETRY,
+            cooldown: Duration::ZERO,
             read: false,
             batched: false,
             permits: None,
@@ -111,13 +122,18 @@ impl Options {
     }
 
     pub(crate) fn check(self, core: Result<Arc<Core>>) -> Result<Request> {
-        core.and_then(|core| self.request(core)).map_err(|error| {
+        let refuse = |error: LockError| {
             let error = self.keys.iter().take(1).fold(error, |error, key| error.for_key(key));
             refused(self.policy.site, error, Duration::ZERO)
-        })
+        };
+        let core = core.map_err(refuse)?;
+        match self.validate(&core) {
+            Ok(request) => Ok(request(core)),
+            Err(error) => Err(refuse(core.prefix().mark(error))),
+        }
     }
 
-    fn request(&self, core: Arc<Core>) -> Result<Request> {
+    fn validate(&self, core: &Core) -> Result<impl FnOnce(Arc<Core>) -> Request + use<>> {
         let began = Instant::now();
         let policy = Policy {
             ttl: self.ttl.unwrap_or(core.defaults.ttl),
@@ -125,10 +141,16 @@ impl Options {
             ..self.policy
         };
         check_times(&policy, self.retry)?;
-        let (keys, segments) = self.full_keys(&core)?;
+        check_span("`cooldown`", self.cooldown)?;
+        let (keys, segments) = self.full_keys(core)?;
         core.backend().admit(policy.limit)?;
-        let default_wait =
-            if policy.min_hold.is_zero() { core.defaults.wait } else { Duration::ZERO };
+        #[cfg(feature = "testing")]
+        core.rehearsal.iter().try_for_each(|rehearsal| rehearsal.begin(&self.keys))?;
+        let default_wait = if policy.min_hold.max(self.cooldown).is_zero() {
+            core.defaults.wait
+        } else {
+            Duration::ZERO
+        };
         let wait = match self.wait.unwrap_or(default_wait) {
             Duration::ZERO => Wait::Never,
             wait => deadline_after(began, wait).map_or(Wait::Forever, Wait::Until),
@@ -138,7 +160,18 @@ impl Options {
             && policy.limit == Limit::EXCLUSIVE
             && keys.len() == 1
             && segments.is_empty();
-        Ok(Request { core, keys, segments, began, wait, retry: self.retry, is_batched, policy })
+        let Self { retry, cooldown, .. } = *self;
+        Ok(move |core| Request {
+            core,
+            keys,
+            segments,
+            began,
+            wait,
+            retry,
+            cooldown,
+            is_batched,
+            policy,
+        })
     }
 
     fn limit(&self) -> Result<Limit> {

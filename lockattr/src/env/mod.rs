@@ -42,6 +42,16 @@ pub(crate) fn spawn_background(task: impl Future<Output = ()> + Send + 'static) 
     system::spawn_background(task);
 }
 
+/// Runs `task` on the background thread, and blocks this one. It needs nothing of any runtime here.
+pub(crate) fn block_on<T: Send + 'static>(
+    task: impl Future<Output = Result<T>> + Send + 'static,
+) -> Result<T> {
+    start_background()?;
+    let (send, outcome) = std::sync::mpsc::sync_channel(1);
+    spawn_background(async move { drop(send.send(task.await)) });
+    outcome.recv().unwrap_or_else(|_| Err(LockError::unavailable("the watchdog has ended")))
+}
+
 pub(crate) fn identity() -> Identity {
     let (client, process, host) = system::identity();
     Identity { client: format!("{client:032x}"), process, host }

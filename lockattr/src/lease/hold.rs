@@ -1,7 +1,7 @@
 //! One hold: its state, and the requests that extend it.
 
 use std::pin::pin;
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Duration;
 
 use futures_util::FutureExt;
@@ -18,6 +18,7 @@ use crate::types::key::Key;
 use crate::types::locked;
 use crate::types::options::{Policy, Terms};
 use crate::types::time::{earliest, timeout_at};
+use crate::types::token::Token;
 
 pub(crate) struct Hold {
     watchdog: Arc<Watchdog>,
@@ -25,7 +26,7 @@ pub(crate) struct Hold {
     inner: Mutex<(State, Booking)>,
     /// A loss, or the end.
     changed: Notify,
-    fence: OnceCell<i64>,
+    fence: OnceLock<Box<OnceCell<i64>>>,
 }
 
 impl Hold {
@@ -35,7 +36,7 @@ impl Hold {
             watchdog: watchdog.clone(),
             inner,
             changed: Notify::new(),
-            fence: OnceCell::new(),
+            fence: OnceLock::new(),
         })
     }
 
@@ -59,8 +60,14 @@ impl Hold {
         locked(&self.inner).0.keys().cloned().collect()
     }
 
+    /// Each key, with the token that holds it.
+    pub(crate) fn holdings(&self) -> Vec<(Key, Token)> {
+        let state = &locked(&self.inner).0;
+        state.keys().cloned().zip(state.claims().map(|claim| claim.token().clone())).collect()
+    }
+
     pub(super) fn fence(&self) -> &OnceCell<i64> {
-        &self.fence
+        self.fence.get_or_init(Box::default)
     }
 
     /// One step of the state machine, at the present time. A loss is told once the mutex is free.
@@ -69,18 +76,19 @@ impl Hold {
         let ((state, booking), now) = (&mut *inner, Instant::now());
         state.advance(now);
         let result = step(state, booking, now);
-        let loss = state.new_loss();
+        let (loss, site) = (state.new_loss(), state.policy().site);
         drop(inner);
         if let Some(loss) = loss {
             self.changed.notify_waiters();
             let error = self.error(loss);
-            env::report(move || tracing::warn!(key = error.key(), %error, "lock lost"));
+            env::report(move || site.warn("lock lost", &error));
         }
         result
     }
 
     pub(super) fn error(&self, Fault(key, error): Fault) -> LockError {
-        error.for_key(self.watchdog.prefix().short(&key))
+        let prefix = self.watchdog.prefix();
+        prefix.mark(error.for_key(prefix.short(&key)))
     }
 
     /// A step that needs the hold to pass `check`.
@@ -127,7 +135,7 @@ impl Hold {
     /// Ends the acquisition, with a request only if the options need one.
     pub(super) async fn start(self: &Arc<Self>) -> Result<Instant> {
         if let Some(terms) = self.step(|state, _, _| state.complete()) {
-            Box::pin(retry::once(|| self.extend(terms, true))).await?;
+            Box::pin(retry::once(|| self.extend(None, terms, Some(self.terms())))).await?;
         }
         self.step_if(Check::Held, |state, _, now| {
             state.start(now);
@@ -139,14 +147,43 @@ impl Hold {
     pub(super) async fn renew(self: &Arc<Self>) -> Result<()> {
         let terms = self.terms();
         let ttl = if terms.renewed { terms.ttl } else { Duration::from_millis(1) };
-        self.extend(Terms { ttl, ..terms }, terms.renewed).await
+        self.extend(None, Terms { ttl, ..terms }, terms.renewed.then_some(terms)).await
     }
 
-    async fn extend(self: &Arc<Self>, terms: Terms, moves_deadline: bool) -> Result<()> {
+    /// Moves the deadline to at least `span` from now.
+    pub(super) async fn prolong(self: &Arc<Self>, span: Duration) -> Result<()> {
+        let (now, terms) = (Instant::now(), Terms { ttl: span, ..self.terms() });
+        let trusted = self.watchdog.backend().deadline(now, terms);
+        let margin = trusted.map_or(Duration::ZERO, |trusted| now + span - trusted);
+        let terms = Terms { ttl: span + margin * 2, ..terms };
+        retry::once(|| self.extend(None, terms, Some(terms))).await
+    }
+
+    /// Keeps others out of one key, or all, for `span` from now, even if the hold ends sooner.
+    pub(crate) fn keep(&self, key: Option<&str>, span: Duration) {
+        self.step(|state, _, now| state.keep(key.and_then(|key| state.slot_of(key)), now + span));
+    }
+
+    /// As `keep`, and even after a crash.
+    pub(crate) async fn secure(self: &Arc<Self>, key: &str, span: Duration) -> Result<()> {
+        let (slot, terms) = self.step(|state, _, _| (state.slot_of(key), state.terms()));
+        retry::once(|| self.extend(slot, Terms { ttl: span, ..terms }, None)).await?;
+        self.keep(Some(key), span);
+        Ok(())
+    }
+
+    /// Extends one slot, or all, to `terms`. The deadline then moves to that of `trusted`.
+    async fn extend(
+        self: &Arc<Self>,
+        only: Option<usize>,
+        terms: Terms,
+        trusted: Option<Terms>,
+    ) -> Result<()> {
         let (sent, mut answers) = self.step_if(Check::Held, |state, _, now| {
             let answers = state
                 .claims()
                 .enumerate()
+                .filter(|(slot, _)| only.is_none_or(|only| only == *slot))
                 .map(|(slot, claim)| claim.extend(terms).map(move |held| (slot, held)));
             (now, answers.collect::<FuturesUnordered<_>>())
         })?;
@@ -163,8 +200,8 @@ impl Hold {
             if let Some((slot, error)) = failure {
                 return Err(Fault(state.key(slot), error));
             }
-            if moves_deadline {
-                state.extended(slots, self.watchdog.backend().deadline(sent, state.terms()));
+            if let Some(trusted) = trusted {
+                state.extended(slots, self.watchdog.backend().deadline(sent, trusted));
                 self.book_renewal(state, booking, now);
             }
             Ok(())
@@ -197,14 +234,16 @@ impl Hold {
             state.renewal_failed(error.clone())
         });
         if let Ok(true) = is_first {
-            env::report(
-                move || tracing::warn!(key = error.key(), %error, "lock renewal failed; retrying"),
-            );
+            let site = self.policy().site;
+            env::report(move || site.warn("lock renewal failed; retrying", &error));
         }
     }
 
     /// Ends the hold if `only_if` agrees.
-    pub(super) fn end(self: &Arc<Self>, only_if: fn(&State, Instant) -> bool) -> Option<Ending> {
+    pub(super) fn end(
+        self: &Arc<Self>,
+        only_if: impl FnOnce(&mut State, Instant) -> bool,
+    ) -> Option<Ending> {
         let ending = self.step(|state, booking, now| {
             only_if(state, now).then(|| {
                 self.watchdog.book(self, booking, None);

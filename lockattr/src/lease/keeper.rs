@@ -1,4 +1,4 @@
-//! The sole right to add to a hold and to end it. Dropping it releases.
+//! The right to keep a hold. The last keeper to let go ends it, and dropping one lets go.
 
 use std::sync::Arc;
 
@@ -6,7 +6,7 @@ use futures_util::future::{BoxFuture, join_all};
 use tokio::time::Instant;
 
 use super::hold::Hold;
-use super::state::{Check, Ending, Fault, State};
+use super::state::{Check, Ending, Fault};
 use super::watchdog::Watchdog;
 use crate::backend::{Abandoned, Grant};
 use crate::env;
@@ -16,12 +16,32 @@ use crate::types::options::Policy;
 
 pub(crate) struct Keeper {
     hold: Arc<Hold>,
-    has_ended: bool,
+    stage: Stage,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Stage {
+    Keeping,
+    /// Its call's body is running.
+    Running,
+    Left,
+    /// It was the last.
+    Ended,
 }
 
 impl Keeper {
     pub(crate) fn new(watchdog: &Arc<Watchdog>, policy: Policy, keys: usize) -> Self {
-        Self { hold: Hold::new(watchdog, policy, keys), has_ended: false }
+        Self { hold: Hold::new(watchdog, policy, keys), stage: Stage::Keeping }
+    }
+
+    /// One more keeper, unless the hold has ended.
+    pub(super) fn share(hold: &Arc<Hold>) -> Option<Self> {
+        hold.step(|state, _, _| state.share())
+            .then(|| Self { hold: hold.clone(), stage: Stage::Keeping })
+    }
+
+    pub(crate) fn is_shared(&self) -> bool {
+        self.hold.step(|state, _, _| state.is_shared())
     }
 
     pub(crate) fn hold(&self) -> &Arc<Hold> {
@@ -38,7 +58,8 @@ impl Keeper {
         self.hold.start()
     }
 
-    pub(crate) fn run(&self) {
+    pub(crate) fn run(&mut self) {
+        self.stage = Stage::Running;
         self.hold.step(|state, _, _| state.run());
     }
 
@@ -48,7 +69,7 @@ impl Keeper {
             let hold = self.hold.clone();
             self.hold.watchdog().backend().spawn(Box::pin(async move {
                 hold.until_fails(Check::Held).await;
-                hold.end(State::is_overdue)
+                hold.end(|state, now| state.is_overdue(now))
                     .into_iter()
                     .for_each(|ending| abandon(ending, Abandoned::Dropped));
             }));
@@ -56,15 +77,23 @@ impl Keeper {
     }
 
     fn end(&mut self) -> Option<Ending> {
-        self.has_ended = true;
-        self.hold.end(|_, _| true)
+        let was_running = self.stage == Stage::Running;
+        let ending = self.hold.end(|state, now| {
+            self.stage = if state.leave(was_running) { Stage::Ended } else { Stage::Left };
+            self.stage == Stage::Ended || state.is_overdue(now)
+        });
+        if ending.is_none() && was_running {
+            self.enforce_max_hold();
+        }
+        ending
     }
 
     /// Fails with `Lost` if the lease had ended early, or with why the release is unconfirmed.
     pub(crate) fn release(mut self) -> BoxFuture<'static, Result<()>> {
         Box::pin(async move {
-            let Some(Ending { claims, parting, .. }) = self.end() else { return Ok(()) };
-            let answers = join_all(claims.into_iter().map(|claim| claim.release(parting))).await;
+            let Some(Ending { claims, .. }) = self.end() else { return Ok(()) };
+            let answers =
+                join_all(claims.into_iter().map(|(claim, parting)| claim.release(parting))).await;
             let fault = self.hold.step(|state, _, now| {
                 if let Some(slot) = answers.iter().position(|held| matches!(held, Ok(false))) {
                     state.found_gone(slot, now);
@@ -85,13 +114,13 @@ impl Keeper {
     }
 }
 
-fn abandon(Ending { claims, parting, .. }: Ending, reason: Abandoned) {
-    claims.into_iter().for_each(|claim| claim.abandon(parting, reason));
+fn abandon(ending: Ending, reason: Abandoned) {
+    ending.claims.into_iter().for_each(|(claim, parting)| claim.abandon(parting, reason));
 }
 
 impl Drop for Keeper {
     fn drop(&mut self) {
-        if !self.has_ended
+        if matches!(self.stage, Stage::Keeping | Stage::Running)
             && let Some(ending) = self.end()
         {
             let reason = if ending.was_running { Abandoned::CutShort } else { Abandoned::Dropped };
@@ -100,9 +129,9 @@ impl Drop for Keeper {
         let record = self
             .hold
             .step(|state, _, now| Some((state.record(now)?, state.key(0), state.policy().site)));
-        if let Some(((held, failure), key, site)) = record {
+        if let Some(((held, failure), key, site)) = record.filter(|_| self.stage == Stage::Ended) {
             let hold = self.hold.clone();
-            env::report(move || site.released(hold.watchdog().prefix().short(&key), held, failure));
+            env::report(move || site.released(hold.watchdog().prefix().shown(&key), held, failure));
         }
         env::await_errands();
     }

@@ -5,8 +5,10 @@
 //!      \-----------------\-------------\------end--> Ended
 //! ```
 //!
-//! A loss can come in any phase but the last, and is final.
+//! A loss can come in any phase but the last, and is final. A body that ends while others keep the
+//! hold takes it back to `Held`.
 
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use tokio::time::Instant;
@@ -25,6 +27,10 @@ pub(super) struct State {
     /// The earliest deadline among them.
     until: Option<Instant>,
     started: Option<Instant>,
+    keepers: u32,
+    /// Until when each slot's key is to stay after the end, beyond what `min_hold` asks.
+    #[expect(clippy::box_collection, reason = "most holds have none")]
+    kept: Option<Box<BTreeMap<usize, Instant>>>,
     is_renewed: bool,
     loss: Option<Loss>,
     is_loss_told: bool,
@@ -61,16 +67,15 @@ enum Loss {
 #[derive(Clone, Copy)]
 pub(crate) enum Check {
     Held,
-    /// A running body may go on. With `on_lost = "finish"`, it outlives a loss.
-    MayGoOn,
+    /// It has not ended, nor passed `max_hold`. It may be lost.
+    InTime,
     /// No rival can have entered. `max_hold` may have passed.
     Unbroken,
 }
 
 /// What is left to release.
 pub(super) struct Ending {
-    pub(super) claims: Vec<Box<dyn Claim>>,
-    pub(super) parting: Parting,
+    pub(super) claims: Vec<(Box<dyn Claim>, Parting)>,
     pub(super) was_running: bool,
 }
 
@@ -85,6 +90,8 @@ impl State {
             slots: Vec::with_capacity(keys),
             until: None,
             started: None,
+            keepers: 1,
+            kept: None,
             // The first keys must outlast the wait for the others.
             is_renewed: policy.renew || keys > 1,
             loss: None,
@@ -138,6 +145,34 @@ impl State {
         }
     }
 
+    /// Adds a keeper, unless it has ended.
+    pub(super) fn share(&mut self) -> bool {
+        let is_open = self.phase != Phase::Ended;
+        self.keepers += u32::from(is_open);
+        is_open
+    }
+
+    pub(super) fn is_shared(&self) -> bool {
+        self.keepers > 1
+    }
+
+    /// A keeper lets go. True if it was the last.
+    pub(super) fn leave(&mut self, ran_the_body: bool) -> bool {
+        self.keepers -= 1;
+        if ran_the_body && self.keepers > 0 && self.phase == Phase::Running {
+            self.phase = Phase::Held;
+        }
+        self.keepers == 0
+    }
+
+    /// Keeps others out of one slot, or all, until then, even if the hold ends sooner.
+    pub(super) fn keep(&mut self, slot: Option<usize>, until: Instant) {
+        let kept = self.kept.get_or_insert_default();
+        for slot in slot.map_or(0..self.slots.len(), |slot| slot..slot + 1) {
+            kept.entry(slot).and_modify(|old| *old = until.max(*old)).or_insert(until);
+        }
+    }
+
     /// The first `slots` keys are confirmed until then.
     pub(super) fn extended(&mut self, slots: usize, until: Option<Instant>) {
         self.slots.iter_mut().take(slots).for_each(|slot| slot.until = slot.until.max(until));
@@ -175,12 +210,15 @@ impl State {
     /// Stops renewals, and fixes the verdict on the hold so far.
     pub(super) fn end(&mut self, now: Instant) -> Ending {
         let was_running = std::mem::replace(&mut self.phase, Phase::Ended) == Phase::Running;
-        let keep_until =
-            self.started.map(|started| started + self.policy.min_hold).filter(|until| now < *until);
-        let claims = self.slots.iter_mut().filter_map(|slot| slot.claim.take()).collect();
-        let parting =
-            Parting { keep_until, is_intact: self.started.is_some() && self.loss.is_none() };
-        Ending { claims, parting, was_running }
+        let min_hold = self.started.map(|started| started + self.policy.min_hold);
+        let is_intact = self.started.is_some() && self.loss.is_none();
+        let part = |(index, slot): (usize, &mut Slot)| {
+            let kept = self.kept.as_ref().and_then(|kept| kept.get(&index).copied());
+            let keep_until = min_hold.max(kept).filter(|until| now < *until);
+            let time_left = slot.until.map_or(Duration::ZERO, |until| until - now);
+            Some((slot.claim.take()?, Parting { keep_until, is_intact, time_left }))
+        };
+        Ending { claims: self.slots.iter_mut().enumerate().filter_map(part).collect(), was_running }
     }
 
     /// It is past `max_hold`, with no body that would have to be dropped first.
@@ -205,7 +243,7 @@ impl State {
         self.phase != Phase::Ended
             && match check {
                 Check::Held => !is_lost && !has_overrun,
-                Check::MayGoOn => (!is_lost || self.policy.finish_on_loss) && !has_overrun,
+                Check::InTime => !has_overrun,
                 Check::Unbroken => !is_lost,
             }
     }
@@ -277,7 +315,6 @@ impl State {
     }
 
     fn too_long(&self) -> Fault {
-        let cause = format!("`max_hold` is {:?}", self.policy.max_hold.unwrap_or_default());
-        Fault(self.key(0), LockError::new(ErrorKind::HeldTooLong, cause))
+        Fault(self.key(0), LockError::too_long(self.policy.max_hold.unwrap_or_default()))
     }
 }

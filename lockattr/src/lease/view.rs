@@ -1,16 +1,22 @@
 //! The handle through which a holder sees its lease.
 
 use std::fmt;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
+use std::time::Duration;
 
 use futures_util::FutureExt;
 use futures_util::future::{BoxFuture, select_all};
+use tokio::time::Instant;
 
 use super::hold::Hold;
-use super::state::Check;
+use super::state::{Check, Fault};
+use super::{Keeper, Retained};
 use crate::backend::retry;
+use crate::env;
 use crate::types::error::{LockError, Result};
 use crate::types::key::Key;
+use crate::types::options::check_span;
+use crate::types::time::{deadline_after, timeout_at};
 
 /// A view of a held lock. A clone is a handle, and does not prolong the hold.
 #[derive(Clone)]
@@ -19,13 +25,23 @@ pub struct Lease {
     token: Arc<str>,
     segment: Option<u32>,
     hold: Arc<Hold>,
-    /// In a nested call, further holds of the call tree that cover some of its keys.
-    others: Box<[Arc<Hold>]>,
+    nested: Option<Arc<Nested>>,
+}
+
+/// What the lease of a call has beyond one hold, if that call inherits keys.
+#[derive(Clone, Default)]
+struct Nested {
+    /// Further holds of the call tree that cover some of its keys.
+    others: Vec<Arc<Hold>>,
+    /// The call's own `max_hold`, and when that ends.
+    max_hold: Option<(Duration, Instant)>,
+    /// What keeps out the calls beside it.
+    turns: Option<Weak<dyn Send + Sync>>,
 }
 
 impl Lease {
     pub(crate) fn new(hold: &Arc<Hold>, key: Key, token: Arc<str>, segment: Option<u32>) -> Self {
-        Self { key, token, segment, hold: hold.clone(), others: Box::default() }
+        Self { key, token, segment, hold: hold.clone(), nested: None }
     }
 
     /// The same hold, for a nested call that uses `key` of it.
@@ -39,10 +55,27 @@ impl Lease {
             (self.key, self.token) = (other.key, other.token);
         }
         if !self.holds().any(|hold| Arc::ptr_eq(hold, &other.hold)) {
-            self.others = self.holds().cloned().collect();
-            self.hold = other.hold;
+            let former = std::mem::replace(&mut self.hold, other.hold);
+            self.nested_mut().others.push(former);
         }
         self
+    }
+
+    /// For a nested call that starts now.
+    pub(crate) fn inherited(
+        mut self,
+        turns: Weak<dyn Send + Sync>,
+        max_hold: Option<Duration>,
+    ) -> Self {
+        let nested = self.nested_mut();
+        nested.turns = Some(turns);
+        nested.max_hold =
+            max_hold.and_then(|span| Some((span, deadline_after(Instant::now(), span)?)));
+        self
+    }
+
+    fn nested_mut(&mut self) -> &mut Nested {
+        Arc::make_mut(self.nested.get_or_insert_default())
     }
 
     pub(crate) fn hold(&self) -> &Arc<Hold> {
@@ -53,6 +86,10 @@ impl Lease {
     #[must_use]
     pub fn key(&self) -> &str {
         self.hold.watchdog().prefix().short(&self.key)
+    }
+
+    pub(crate) fn shown_key(&self) -> Option<&str> {
+        self.hold.watchdog().prefix().shown(&self.key)
     }
 
     /// The owner token, which is the key's value in Redis while nobody waits or shares.
@@ -93,6 +130,55 @@ impl Lease {
         self.highest_fence().boxed().await
     }
 
+    /// As [`fence`](Self::fence), for code that is not async. It blocks the thread.
+    ///
+    /// # Errors
+    ///
+    /// As [`fence`](Self::fence).
+    pub fn fence_blocking(&self) -> Result<i64, LockError> {
+        let lease = self.clone();
+        env::block_on(async move { lease.highest_fence().await })
+    }
+
+    /// Keeps the lock held and renewed until the call has ended and every [`Retained`] is dropped.
+    /// The call does not wait for them, and `max_hold` still ends the hold.
+    ///
+    /// A thread runs on when the call that started it is cancelled, so give it one:
+    ///
+    /// ```
+    /// # fn write_the_file() {}
+    /// #[lockattr::distributed_lock(key = "export", guard = lock)]
+    /// async fn export() -> anyhow::Result<()> {
+    ///     let retained = lock.retain();
+    ///     let work = move || {
+    ///         let _retained = retained;
+    ///         write_the_file();
+    ///     };
+    ///     Ok(tokio::task::spawn_blocking(work).await?)
+    /// }
+    /// ```
+    pub fn retain(&self) -> Retained {
+        let turns = self.nested.as_ref().and_then(|nested| nested.turns.as_ref()?.upgrade());
+        let keepers = self.holds().filter_map(Keeper::share).collect();
+        Retained::new(self.clone(), turns, keepers, self.max_hold().map(|(_, end)| end))
+    }
+
+    /// Makes the lease last for at least `span` from now, for `renew = false`. It never shortens a
+    /// lease, and `max_hold` still ends it.
+    ///
+    /// # Errors
+    ///
+    /// `Lost` or `HeldTooLong` once the lease has ended, `Unavailable` if the server does not
+    /// answer, and `InvalidInput` for more than 30 days.
+    pub async fn extend(&self, span: Duration) -> Result<(), LockError> {
+        check_span("the time to hold it", span).map_err(|error| error.for_key(self.key()))?;
+        self.check(Check::Held)?;
+        for hold in self.holds() {
+            hold.prolong(span).boxed().await?;
+        }
+        Ok(())
+    }
+
     async fn highest_fence(&self) -> Result<i64> {
         self.check(Check::Held)?;
         let mut highest = 0;
@@ -100,7 +186,7 @@ impl Lease {
             let fence = hold.fence().get_or_try_init(|| draw(std::slice::from_ref(hold))).await;
             highest = highest.max(*fence.map_err(|error| error.for_key(self.key()))?);
         }
-        if !self.others.is_empty() {
+        if self.holds().count() > 1 {
             // Where each key has its own counter, the lower ones must be lifted past this token.
             draw(&self.holds().cloned().collect::<Vec<_>>())
                 .await
@@ -110,18 +196,29 @@ impl Lease {
     }
 
     fn holds(&self) -> impl Iterator<Item = &Arc<Hold>> {
-        self.others.iter().chain([&self.hold])
+        self.nested.iter().flat_map(|nested| &nested.others).chain([&self.hold])
+    }
+
+    fn max_hold(&self) -> Option<(Duration, Instant)> {
+        self.nested.as_ref()?.max_hold
     }
 
     pub(crate) fn check(&self, check: Check) -> Result<()> {
-        self.holds().try_for_each(|hold| hold.check(check))
+        self.holds().try_for_each(|hold| hold.check(check))?;
+        match self.max_hold() {
+            Some((span, end)) if end <= Instant::now() && !matches!(check, Check::Unbroken) => {
+                Err(self.hold.error(Fault(self.key.clone(), LockError::too_long(span))))
+            }
+            _ => Ok(()),
+        }
     }
 
     pub(crate) fn until_fails(&self, check: Check) -> BoxFuture<'_, ()> {
-        if self.others.is_empty() {
+        if self.nested.is_none() {
             self.hold.until_fails(check).boxed()
         } else {
-            select_all(self.holds().map(|hold| hold.until_fails(check).boxed())).map(drop).boxed()
+            let any = select_all(self.holds().map(|hold| hold.until_fails(check).boxed()));
+            async { drop(timeout_at(self.max_hold().map(|(_, end)| end), any).await) }.boxed()
         }
     }
 }

@@ -43,6 +43,7 @@ struct Details {
     key: Option<String>,
     cause: String,
     in_doubt: bool,
+    is_key_hidden: bool,
 }
 
 pub(crate) type Result<T, E = LockError> = std::result::Result<T, E>;
@@ -61,7 +62,8 @@ impl LockError {
     }
 
     pub(crate) fn new(kind: ErrorKind, cause: impl Into<String>) -> Self {
-        Self(Arc::new(Details { kind, key: None, cause: cause.into(), in_doubt: false }))
+        let cause = cause.into();
+        Self(Arc::new(Details { kind, key: None, cause, in_doubt: false, is_key_hidden: false }))
     }
 
     pub(crate) fn config(cause: impl Into<String>) -> Self {
@@ -86,6 +88,16 @@ impl LockError {
         self.0.in_doubt
     }
 
+    pub(super) fn hidden_from_events(mut self) -> Self {
+        Arc::make_mut(&mut self.0).is_key_hidden = true;
+        self
+    }
+
+    /// The error as an event may show it.
+    pub(super) fn shown(&self) -> Self {
+        if self.0.is_key_hidden { self.retold() } else { self.clone() }
+    }
+
     /// The same failure, for a caller whose own request it was not.
     pub(crate) fn retold(&self) -> Self {
         Self::new(self.kind(), self.cause())
@@ -99,6 +111,10 @@ impl LockError {
     /// The key came free too late in the `wait` for the requests that had to follow.
     pub(crate) fn delayed(waited: Duration) -> Self {
         Self::busy("others for most of the wait", Some(waited))
+    }
+
+    pub(crate) fn too_long(max_hold: Duration) -> Self {
+        Self::new(ErrorKind::HeldTooLong, format!("`max_hold` is {max_hold:?}"))
     }
 
     pub(crate) fn for_key(mut self, key: &str) -> Self {

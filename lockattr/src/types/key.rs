@@ -10,30 +10,44 @@ const MAX_KEY_BYTES: usize = 4096;
 pub(crate) type Key = Arc<str>;
 
 #[derive(Clone, Default)]
-pub(crate) struct Prefix(Arc<str>);
+pub(crate) struct Prefix {
+    text: Arc<str>,
+    /// Keys are kept out of events.
+    hides_keys: bool,
+}
 
 impl Prefix {
-    pub(crate) fn new(text: &str) -> Self {
-        Self(text.into())
+    pub(crate) fn new(text: &str, hides_keys: bool) -> Self {
+        Self { text: text.into(), hides_keys }
     }
 
     pub(crate) fn as_str(&self) -> &str {
-        &self.0
+        &self.text
     }
 
     /// Checks a user's key, and puts the prefix before it.
     pub(crate) fn full(&self, key: &str) -> Result<Key> {
         let cause = match key.len() {
             0 => "the key is empty".into(),
-            1..=MAX_KEY_BYTES if self.0.is_empty() => return Ok(key.into()),
-            1..=MAX_KEY_BYTES => return Ok([&self.0, key].concat().into()),
+            1..=MAX_KEY_BYTES if self.text.is_empty() => return Ok(key.into()),
+            1..=MAX_KEY_BYTES => return Ok([&self.text, key].concat().into()),
             bytes => format!("the key has {bytes} bytes, and the limit is {MAX_KEY_BYTES}"),
         };
-        Err(LockError::invalid(cause).for_key(key))
+        Err(self.mark(LockError::invalid(cause).for_key(key)))
     }
 
     /// The key as its user wrote it.
     pub(crate) fn short<'a>(&self, key: &'a str) -> &'a str {
-        key.get(self.0.len()..).unwrap_or(key)
+        key.get(self.text.len()..).unwrap_or(key)
+    }
+
+    /// The key as an event may show it.
+    pub(crate) fn shown<'a>(&self, key: &'a str) -> Option<&'a str> {
+        (!self.hides_keys).then(|| self.short(key))
+    }
+
+    /// Every error that can reach an event passes through here.
+    pub(crate) fn mark(&self, error: LockError) -> LockError {
+        if self.hides_keys { error.hidden_from_events() } else { error }
     }
 }

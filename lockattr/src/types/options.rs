@@ -4,7 +4,10 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
+use super::error::{LockError, Result};
 use super::telemetry::Site;
+
+pub(crate) const MAX_TTL: Duration = Duration::from_secs(30 * 86_400);
 
 /// The most holders that a caller tolerates, itself included. It is all that tells a mutex, a
 /// semaphore and a reader apart.
@@ -34,8 +37,25 @@ pub(crate) struct Policy {
     pub(crate) min_hold: Duration,
     pub(crate) max_hold: Option<Duration>,
     pub(crate) renew: bool,
-    pub(crate) finish_on_loss: bool,
+    pub(crate) on_loss: OnLoss,
     pub(crate) release_in_background: bool,
+}
+
+/// What a loss does to a body.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum OnLoss {
+    Cancel,
+    Finish,
+    /// It finishes, and its result stands.
+    Keep,
+}
+
+/// Checks a time for which a key is to stay on the server.
+pub(crate) fn check_span(what: &str, span: Duration) -> Result<()> {
+    if span <= MAX_TTL {
+        return Ok(());
+    }
+    Err(LockError::invalid(format!("{what} must be at most 30 days")))
 }
 
 #[derive(Clone, Copy, PartialEq)]

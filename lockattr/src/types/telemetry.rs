@@ -34,7 +34,16 @@ impl Site {
     /// Computed keys have no template, and must not become labels themselves.
     pub(crate) const BUILDER: Self = Self { function: "", template: "(builder)" };
 
-    pub(crate) fn acquired(&self, key: &str, waited: Duration) {
+    pub(crate) fn waiting(&self, key: Option<&str>) {
+        tracing::debug!(key, template = self.template, "waiting for lock");
+    }
+
+    pub(crate) fn warn(&self, message: &str, error: &LockError) {
+        let error = error.shown();
+        tracing::warn!(key = error.key(), template = self.template, %error, "{message}");
+    }
+
+    pub(crate) fn acquired(&self, key: Option<&str>, waited: Duration) {
         tracing::debug!(key, template = self.template, ?waited, "lock acquired");
         record!(metrics => {
             metrics::histogram!("lockattr_wait_seconds", "key" => self.template).record(waited);
@@ -43,6 +52,7 @@ impl Site {
     }
 
     pub(crate) fn refused(&self, error: &LockError, waited: Duration) {
+        let error = error.shown();
         tracing::debug!(key = error.key(), template = self.template, ?waited, %error, "lock not acquired");
         record!(metrics => {
             metrics::histogram!("lockattr_wait_seconds", "key" => self.template).record(waited);
@@ -51,7 +61,7 @@ impl Site {
         });
     }
 
-    pub(crate) fn released(&self, key: &str, held: Duration, failure: Option<ErrorKind>) {
+    pub(crate) fn released(&self, key: Option<&str>, held: Duration, failure: Option<ErrorKind>) {
         tracing::debug!(key, template = self.template, ?held, ?failure, "lock released");
         record!(metrics => {
             metrics::histogram!("lockattr_hold_seconds", "key" => self.template).record(held);

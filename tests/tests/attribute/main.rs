@@ -2,7 +2,9 @@
 
 #![warn(clippy::pedantic)]
 
+mod expressions;
 mod hygiene;
+mod isolation;
 mod keys;
 mod options;
 mod shapes;

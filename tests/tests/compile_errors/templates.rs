@@ -52,7 +52,7 @@ async fn empty_list() -> Result {
     Ok(())
 }
 
-#[distributed_lock(key = sku)]
+#[distributed_lock(key = "s:<sku>".to_lowercase())]
 async fn computed(sku: &str) -> Result {
     Ok(())
 }

@@ -2,9 +2,12 @@
 
 mod basics;
 mod batched;
+mod blocking;
+mod endings;
 mod kinds;
 mod operating;
 mod order;
+mod outliving;
 mod reentry;
 
 use std::sync::Arc;
@@ -101,6 +104,15 @@ const CASES: &[Case] = cases! {
         kinds::min_hold_keeps_others_out, kinds::max_hold_stops_a_body, kinds::max_hold_releases_a_guard,
         kinds::overlapping_lists, batched::excludes_beside_arrival_order, batched::min_hold_ends_a_run,
         batched::a_turn_that_is_never_collected_is_released,
+        outliving::a_body_outlives_its_caller, outliving::a_finishing_call_keeps_its_callers_lock,
+        outliving::a_thread_retains_the_lock, outliving::the_last_retained_releases,
+        outliving::max_hold_ends_what_is_retained, outliving::a_retained_turn_keeps_out_the_next,
+        outliving::extend_outlasts_ttl, outliving::one_resumes_a_handle, outliving::a_handle_ends_with_its_time,
+        endings::cooldown_follows_only_a_success, endings::release_after_keeps_others_out,
+        endings::an_inner_cooldown_keeps_only_its_key, endings::an_inner_min_hold_outlasts_the_outer_call,
+        endings::an_inner_max_hold_stops_only_the_inner_body, endings::each_body_follows_its_own_on_lost,
+        endings::a_kept_result_stands, blocking::threads_exclude_and_re_enter,
+        blocking::a_loss_and_max_hold_show_in_the_result, blocking::it_works_inside_a_runtime,
         operating::busy_names_the_holder,
         operating::background_release;
     WakeUps: order::release_wakes_the_waiter, operating::force_release_wakes;
@@ -111,9 +123,11 @@ const CASES: &[Case] = cases! {
         order::nested_read_passes_a_writer, order::cancelled_bodies_leave_the_order_alone,
         batched::a_run_has_at_most_16_turns, batched::no_turn_starts_after_100_ms;
     Read: kinds::readers_share, kinds::each_reader_has_a_lease, reentry::upgrade_is_deadlock, reentry::reads_inside_a_writer;
-    Permits: kinds::permits_bound_holders, kinds::smallest_limit_holds, reentry::reuses_a_permit;
+    Permits: kinds::permits_bound_holders, kinds::smallest_limit_holds, reentry::reuses_a_permit,
+        outliving::a_resumed_permit_keeps_its_kind_and_fences_higher;
     Fence: kinds::fences_rise, kinds::no_fence_after_a_loss, kinds::nested_fence_covers_inherited_keys,
-        batched::each_turn_has_its_own_lease_and_fence, batched::a_lost_turn_passes_nothing_on;
+        batched::each_turn_has_its_own_lease_and_fence, batched::a_lost_turn_passes_nothing_on,
+        blocking::a_thread_draws_fences;
 };
 
 async fn conform(topology: Topology) {

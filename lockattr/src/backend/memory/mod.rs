@@ -20,14 +20,16 @@ use super::{Abandoned, Backend, Bid, Claim, Grant, Owner, Parting, Pending};
 use crate::env;
 use crate::types::error::{LockError, Result};
 use crate::types::info::LockInfo;
-use crate::types::key::Key;
+use crate::types::key::{Key, Prefix};
 use crate::types::locked;
 use crate::types::options::{Limit, Terms, Wait};
 use crate::types::time::{deadline_after, earliest, timeout_at};
+use crate::types::token::Token;
 use state::{Seat, Standing, State};
 
 #[derive(Default)]
 pub(super) struct Memory {
+    prefix: Prefix,
     table: Mutex<Table>,
     next_seat: AtomicU64,
     fence: AtomicI64,
@@ -44,10 +46,15 @@ struct Table {
 struct MemoryClaim {
     memory: Arc<Memory>,
     key: Key,
+    token: Token,
     seat: Option<u64>,
 }
 
 impl Memory {
+    pub(super) fn new(prefix: Prefix) -> Self {
+        Self { prefix, ..Self::default() }
+    }
+
     fn change<T>(&self, key: &Key, step: impl FnOnce(&mut State, Instant) -> T) -> T {
         let mut table = locked(&self.table);
         let now = Instant::now();
@@ -73,7 +80,7 @@ impl Memory {
         // Nothing else in an uncontended call would ever let other tasks run.
         tokio::task::coop::consume_budget().await;
         let bell = (bid.wait != Wait::Never).then(Arc::<Notify>::default);
-        let mut claim = MemoryClaim { memory: self.clone(), key: bid.key.clone(), seat: None };
+        let mut claim = MemoryClaim::new(&self, &bid);
         let mut has_waited = false;
         loop {
             let (standing, holder, now) = self.change(&bid.key, |state, now| {
@@ -92,15 +99,15 @@ impl Memory {
             });
             let Some(holder) = holder else {
                 let until = self.deadline(now, bid.terms);
-                return Ok(Grant { claim: Box::new(claim), token: bid.token, until, has_waited });
+                return Ok(Grant { claim: Box::new(claim), until, has_waited });
             };
             let (Standing::Waits(alarm), Some(bell), false) = (standing, &bell, bid.wait.is_over())
             else {
                 return Err(LockError::busy(holder, bell.map(|_| now - bid.began)));
             };
             if !std::mem::replace(&mut has_waited, true) {
-                let key = bid.key.clone();
-                env::report(move || tracing::debug!(key = &*key, %holder, "waiting for lock"));
+                let (site, prefix, key) = (bid.site, self.prefix.clone(), bid.key.clone());
+                env::report(move || site.waiting(prefix.shown(&key)));
             }
             timeout_at(earliest(alarm, bid.wait.deadline()), bell.notified()).await;
         }
@@ -108,6 +115,10 @@ impl Memory {
 }
 
 impl MemoryClaim {
+    fn new(memory: &Arc<Memory>, bid: &Bid) -> Self {
+        Self { memory: memory.clone(), key: bid.key.clone(), token: bid.token.clone(), seat: None }
+    }
+
     fn leave(&mut self, keep_until: Option<Instant>) -> bool {
         let leave = |id| self.memory.change(&self.key, |state, _| state.leave(id, keep_until));
         self.seat.take().is_some_and(leave)
@@ -115,6 +126,10 @@ impl MemoryClaim {
 }
 
 impl Claim for MemoryClaim {
+    fn token(&self) -> &Token {
+        &self.token
+    }
+
     fn extend(&self, terms: Terms) -> Pending<bool> {
         let (memory, key, seat) = (self.memory.clone(), self.key.clone(), self.seat);
         Box::pin(async move {
@@ -152,6 +167,17 @@ impl Backend for Memory {
         Box::pin(self.wait_for(bid))
     }
 
+    fn take_over(self: Arc<Self>, bid: Bid, from: Token) -> Pending<Option<Grant>> {
+        let mut claim = Box::new(MemoryClaim::new(&self, &bid));
+        let id = *claim.seat.insert(self.next_seat.fetch_add(1, Ordering::Relaxed));
+        let seat = Seat::new(bid.token.text, bid.terms, None);
+        let granted = self.change(&bid.key, |state, now| {
+            state.transfer(&from.text, id, seat, now).then_some(now)
+        });
+        let grant = |now| Grant { claim, until: self.deadline(now, bid.terms), has_waited: false };
+        Box::pin(ready(Ok(granted.map(grant))))
+    }
+
     fn deadline(&self, from: Instant, terms: Terms) -> Option<Instant> {
         deadline_after(from, terms.ttl).filter(|_| !terms.renewed)
     }
@@ -163,6 +189,8 @@ impl Backend for Memory {
     fn spawn(&self, task: BoxFuture<'static, ()>) {
         if let Ok(runtime) = env::runtime() {
             env::spawn(&runtime, task);
+        } else if env::start_background().is_ok() {
+            env::spawn_background(task);
         }
     }
 

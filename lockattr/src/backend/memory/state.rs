@@ -110,6 +110,16 @@ impl State {
         was_holder
     }
 
+    /// Gives the place of the holder `from` to a new seat.
+    pub(crate) fn transfer(&mut self, from: &str, id: u64, seat: Seat, now: Instant) -> bool {
+        let old = self.holders.iter().find(|(_, seat)| *seat.token == *from).map(|(old, _)| *old);
+        let terms = seat.terms;
+        old.and_then(|old| self.unseat(old)).is_some_and(|_| {
+            self.seat(id, seat);
+            self.extend(id, terms, now)
+        })
+    }
+
     pub(crate) fn set_owner(&mut self, id: u64, owner: Weak<dyn Owner>) -> bool {
         self.holders.get_mut(&id).map(|seat| seat.owner = Some(owner)).is_some()
     }

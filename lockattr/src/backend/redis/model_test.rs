@@ -45,6 +45,10 @@ enum Step {
     Resync {
         client: usize,
     },
+    /// A new caller takes over from this one.
+    Transfer {
+        caller: usize,
+    },
     Force,
     Pass {
         millis: u64,
@@ -209,6 +213,30 @@ impl Model {
                     self.believe(caller, millis);
                 }
             }
+            Step::Transfer { caller } => {
+                let (old, heir) = (self.callers[caller].clone(), self.callers.len());
+                let token =
+                    Token::from_text(&format!("lockattr1:{}:{heir}:1:host:", CLIENTS[old.client]));
+                let (from, terms, was_holder) =
+                    (&old.ask.token.text, old.ask.terms, self.beliefs.remove(&caller).is_some());
+                self.seats += 1;
+                let seat = Seat::new(token.text.clone(), terms, None);
+                assert_eq!(self.memory.transfer(from, self.seats, seat, now), was_holder);
+                for _ in 0..2 {
+                    let arguments = [&*token.text, &millis(terms.ttl).to_string(), from];
+                    assert_eq!(self.lua::<bool>("transfer", &arguments), was_holder);
+                }
+                let ask = Ask { token, terms, waits: true };
+                self.callers.push(Caller {
+                    ask,
+                    client: old.client,
+                    seat: self.seats,
+                    is_kept: false,
+                });
+                if was_holder {
+                    self.believe(heir, millis(terms.ttl));
+                }
+            }
             Step::Resync { client } => {
                 let waiting = self.waiting(client);
                 waiting
@@ -362,7 +390,8 @@ fn lua_and_memory_agree_and_exclude() {
             let step = match random.u64(..61 + arrivals) {
                 0..24 => Step::Release { caller, verb: random.u8(..3) },
                 24..26 => Step::Keep { caller, millis: random.u64(1..40) * 100 },
-                26..32 => Step::Renew { caller, bulk: random.bool() },
+                26..28 => Step::Transfer { caller },
+                28..32 => Step::Renew { caller, bulk: random.bool() },
                 // Spread holders are removed up to 250 ms late, which memory does not do.
                 32..44 if is_shared => Step::Pass { millis: random.u64(0..5) / 4 * 300 },
                 32..44 => Step::Pass { millis: random.u64(0..10) * 100 },

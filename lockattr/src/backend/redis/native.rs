@@ -169,6 +169,11 @@ impl Store for Native {
         wire::send(&self.net, request, wire::STATUS)
     }
 
+    fn transfer(&self, from: &Token, to: &Holding, terms: Terms) -> Sent<bool> {
+        let request = self.request("transfer", &to.key).arg(&to.token.text).arg(millis(terms.ttl));
+        wire::send_tracked(&self.net, request.arg(&from.text).replicated(), wire::STATUS)
+    }
+
     fn draw_fence(&self, _keys: &[Key]) -> Pending<i64> {
         let counter = format!("{}lockattr:fence", self.prefix.as_str()).into();
         wire::send(&self.net, Request::script(&FENCE, &counter).replicated(), wire::FENCE)

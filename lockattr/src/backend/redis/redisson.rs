@@ -97,6 +97,11 @@ impl Store for Redisson {
         wire::send(&self.net, request.arg(millis(keep)), wire::STATUS)
     }
 
+    fn transfer(&self, from: &Token, to: &Holding, terms: Terms) -> Sent<bool> {
+        let request = self.request("transfer", &to.key).arg(&to.token.text).arg(millis(terms.ttl));
+        wire::send_tracked(&self.net, request.arg(&from.text).replicated(), wire::STATUS)
+    }
+
     fn draw_fence(&self, keys: &[Key]) -> Pending<i64> {
         let (this, keys) = (self.clone(), keys.to_vec());
         Box::pin(async move {

@@ -78,10 +78,10 @@ impl Bidder {
                 let holding = Holding { key: key.clone(), token: token.clone(), is_alone };
                 let run = self.bid.is_batched.then(|| Run::new(*terms, until, now));
                 let history = run.is_some().then(|| History { run, ..History::default() });
-                let claim = RemoteClaim::new(self.remote.clone(), holding, terms.ttl, history);
+                let claim = RemoteClaim::new(self.remote.clone(), holding, &self.bid, history);
                 if is_worth_taking(until, *terms, now) {
-                    let (claim, token) = (Box::new(claim), token.clone());
-                    return Ok(Some(Grant { claim, token, until: Some(until), has_waited: false }));
+                    let claim = Box::new(claim);
+                    return Ok(Some(Grant { claim, until: Some(until), has_waited: false }));
                 }
                 self.news.came_too_late(now - sent);
             }
@@ -119,8 +119,8 @@ impl Bidder {
         });
         self.ticket = Some(ticket);
         if self.bid.wait != Wait::Never {
-            let (prefix, key) = (remote.prefix.clone(), key.clone());
-            env::report(move || tracing::debug!(key = prefix.short(&key), "waiting for lock"));
+            let (site, prefix, key) = (self.bid.site, remote.prefix.clone(), key.clone());
+            env::report(move || site.waiting(prefix.shown(&key)));
         }
         let outcome = poll_fn(|cx| {
             let look = |line: &mut Line| line.look(ticket, cx.waker(), Instant::now());
@@ -132,15 +132,10 @@ impl Bidder {
             Outcome::Granted { token, until, doubt, run } => {
                 let is_alone =
                     !remote.store.abilities().has_queue && self.bid.terms.limit == Limit::EXCLUSIVE;
-                let holding = Holding { key, token: token.clone(), is_alone };
+                let holding = Holding { key, token, is_alone };
                 let history = History { waited: Some(arrived..Instant::now()), doubt, run };
-                let claim = RemoteClaim::new(remote, holding, self.bid.terms.ttl, Some(history));
-                Ok(Some(Grant {
-                    claim: Box::new(claim),
-                    token,
-                    until: Some(until),
-                    has_waited: true,
-                }))
+                let claim = RemoteClaim::new(remote, holding, &self.bid, Some(history));
+                Ok(Some(Grant { claim: Box::new(claim), until: Some(until), has_waited: true }))
             }
             Outcome::Refused(news) => {
                 self.news = news;

@@ -11,16 +11,18 @@ use std::time::Duration;
 use futures_util::FutureExt;
 use tokio::time::{Instant, sleep};
 
-use super::Remote;
 use super::line::{Debt, Run};
-use super::store::Holding;
-use crate::backend::{Abandoned, Claim, Parting, Pending};
+use super::store::{Holding, Sent};
+use super::{Remote, trusted_until};
+use crate::backend::{Abandoned, Bid, Claim, Grant, Parting, Pending};
 use crate::env::{self, Errand};
 use crate::types::error::{ErrorKind, LockError, Result};
 use crate::types::locked;
 use crate::types::options::Terms;
 use crate::types::receipt::Receipt;
+use crate::types::telemetry::Site;
 use crate::types::time::timeout_at;
+use crate::types::token::Token;
 
 /// How long a hasty release may sit on its caller's runtime, which may have gone idle.
 const TAKE_OVER: Duration = Duration::from_millis(100);
@@ -29,6 +31,8 @@ const CHECK_EVERY: Duration = Duration::from_millis(10);
 pub(super) struct RemoteClaim {
     remote: Arc<Remote>,
     holding: Holding,
+    site: &'static Site,
+    /// For how long its release is worth trying.
     ttl: Duration,
     /// `None` for most, which found their key free.
     history: Option<Box<History>>,
@@ -49,10 +53,40 @@ impl RemoteClaim {
     pub(super) fn new(
         remote: Arc<Remote>,
         holding: Holding,
-        ttl: Duration,
+        bid: &Bid,
         history: Option<History>,
     ) -> Self {
-        Self { remote, holding, ttl, history: history.map(Box::new), is_ended: false }
+        let (site, ttl, history) = (bid.site, bid.terms.ttl, history.map(Box::new));
+        Self { remote, holding, site, ttl, history, is_ended: false }
+    }
+
+    pub(super) async fn take_over(
+        remote: Arc<Remote>,
+        bid: Bid,
+        from: Token,
+    ) -> Result<Option<Grant>> {
+        let holding = Holding { key: bid.key.clone(), token: bid.token.clone(), is_alone: false };
+        let (mut claim, mut unanswered) = (Box::new(Self::new(remote, holding, &bid, None)), None);
+        loop {
+            let sent = Instant::now();
+            let Sent { reply, receipt } =
+                claim.remote.store.transfer(&from, &claim.holding, bid.terms);
+            let history = |doubt| Some(Box::new(History { doubt, ..History::default() }));
+            claim.history = history(Receipt::of_both(unanswered.clone(), Some(receipt.clone())));
+            match reply.await {
+                // If it arrived, the hold is this token's, and nobody else could ask again.
+                Err(error) if error.is_in_doubt() && unanswered.is_none() => {
+                    unanswered = Some(receipt)
+                }
+                outcome => {
+                    let is_granted = outcome?;
+                    claim.is_ended = !is_granted && unanswered.is_none();
+                    claim.history = history(unanswered);
+                    let until = Some(trusted_until(sent, bid.terms.ttl));
+                    return Ok(is_granted.then_some(Grant { claim, until, has_waited: false }));
+                }
+            }
+        }
     }
 
     fn has_doubt(&self) -> bool {
@@ -86,12 +120,16 @@ impl RemoteClaim {
     }
 
     fn leave_to_line(&mut self, keep_until: Option<Instant>) {
-        let errand = Errand::new(self.remote.io_timeout);
-        self.owe(keep_until, |debt| debt.with_errand(errand).with_warning());
+        let (errand, site) = (Errand::new(self.remote.io_timeout), self.site);
+        self.owe(keep_until, |debt| debt.with_errand(errand).with_warning(site));
     }
 }
 
 impl Claim for RemoteClaim {
+    fn token(&self) -> &Token {
+        &self.holding.token
+    }
+
     fn extend(&self, terms: Terms) -> Pending<bool> {
         let (remote, holding) = (self.remote.clone(), self.holding.clone());
         Box::pin(async move { remote.store.renew(&holding, terms.ttl).await })
@@ -101,6 +139,7 @@ impl Claim for RemoteClaim {
         if self.pass_on(parting) {
             return Box::pin(std::future::ready(Ok(true)));
         }
+        self.ttl = self.ttl.max(parting.time_left);
         let mut release = Release::new(self, parting.keep_until);
         let first = release.send();
         Box::pin(async move {
@@ -128,6 +167,7 @@ impl Claim for RemoteClaim {
         if self.pass_on(Parting { is_intact, ..parting }) {
             return;
         }
+        self.ttl = self.ttl.max(parting.time_left);
         let keep_until = parting.keep_until;
         if reason == Abandoned::InHaste {
             let mut release = Release::new(self, keep_until);
@@ -181,7 +221,7 @@ impl Release {
             Ok(_) if !claim.has_doubt() => claim.is_ended = true,
             Ok(_) => claim.owe(None, |debt| debt),
             Err(error) => {
-                claim.remote.warn_of_release(&claim.holding.key, error);
+                claim.remote.warn_of_release(claim.site, &claim.holding.key, error);
                 let errand = self.errand.take().or_else(|| Errand::new(claim.remote.io_timeout));
                 claim.owe(self.keep_until, |debt| debt.with_errand(errand));
             }
@@ -193,7 +233,8 @@ impl Drop for Release {
     fn drop(&mut self) {
         if !self.claim.is_ended {
             let errand = self.errand.take().or_else(|| Errand::new(self.claim.remote.io_timeout));
-            self.claim.owe(self.keep_until, |debt| debt.with_errand(errand).with_warning());
+            let site = self.claim.site;
+            self.claim.owe(self.keep_until, |debt| debt.with_errand(errand).with_warning(site));
         }
         self.claim.remote.releasing.fetch_sub(1, SeqCst);
     }

@@ -16,6 +16,7 @@ use crate::env;
 use crate::types::error::{LockError, Result};
 use crate::types::key::Key;
 use crate::types::receipt::Receipt;
+use crate::types::telemetry::Site;
 use crate::types::time::{deadline_after, doubled, timeout_at};
 
 /// The least silence after which a request is sent again, on another connection.
@@ -54,8 +55,8 @@ pub(super) async fn drive(remote: Arc<Remote>, key: Key, bell: Arc<Notify>) {
             Some(Step { wake_at, ..step })
         };
         let step = remote.lines.drive(&key, turn);
-        if let Some(error) = failed_release {
-            remote.warn_of_release(&key, &error);
+        if let Some((site, error)) = failed_release {
+            remote.warn_of_release(site, &key, &error);
         }
         let Some(step) = step else { return };
         for (token, ttl) in step.confirm {
@@ -118,10 +119,8 @@ impl Remote {
         }
     }
 
-    pub(super) fn warn_of_release(&self, key: &Key, error: &LockError) {
-        let error = error.retold().for_key(self.prefix.short(key));
-        env::report(move || {
-            tracing::warn!(key = error.key(), %error, "lock release failed; retrying in the background");
-        });
+    pub(super) fn warn_of_release(&self, site: &'static Site, key: &Key, error: &LockError) {
+        let error = self.prefix.mark(error.retold().for_key(self.prefix.short(key)));
+        env::report(move || site.warn("lock release failed; retrying in the background", &error));
     }
 }

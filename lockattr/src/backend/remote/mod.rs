@@ -152,6 +152,10 @@ impl Backend for Remote {
         Box::pin(bidding::acquire(self, bid))
     }
 
+    fn take_over(self: Arc<Self>, bid: Bid, from: Token) -> Pending<Option<Grant>> {
+        Box::pin(claim::RemoteClaim::take_over(self, bid, from))
+    }
+
     fn deadline(&self, from: Instant, terms: Terms) -> Option<Instant> {
         Some(trusted_until(from, terms.ttl))
     }

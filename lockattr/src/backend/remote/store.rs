@@ -34,6 +34,9 @@ pub(crate) trait Store: Send + Sync {
     /// Gives up the key, at once or after exactly `keep`. False if the token did not hold it.
     fn release(&self, holding: &Holding, keep: Duration) -> Pending<bool>;
 
+    /// Puts `to` in the place of the holder `from`, kept or not, for `ttl`. False if neither holds the key.
+    fn transfer(&self, from: &Token, to: &Holding, terms: Terms) -> Sent<bool>;
+
     fn draw_fence(&self, keys: &[Key]) -> Pending<i64>;
 
     fn inspect(&self, key: &Key) -> Pending<Option<LockInfo>>;

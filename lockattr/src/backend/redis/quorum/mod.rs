@@ -246,6 +246,21 @@ impl Store for Quorum {
         })
     }
 
+    fn transfer(&self, from: &Token, to: &Holding, terms: Terms) -> Sent<bool> {
+        let (ballots, receipts) = self.ask_all(|server| server.transfer(from, to, terms));
+        let (this, trail) =
+            (self.clone(), self.trails.attempt(&to.key, &to.token, terms, &receipts));
+        let reply = Box::pin(async move {
+            let is_yes = |moved: &bool| *moved;
+            let enough =
+                |votes: &Votes<_>| votes.outcome(is_yes).map_or(Enough::No, |_| Enough::Soon);
+            let votes = this.teller.collect(ballots, enough).await;
+            this.settle(trail, &votes, is_yes);
+            votes.outcome(is_yes).ok_or_else(|| votes.too_few())
+        });
+        Sent { reply, receipt: Receipt::default() }
+    }
+
     fn draw_fence(&self, _keys: &[Key]) -> Pending<i64> {
         let cause = "a quorum has no single counter to order its leases, so no `fence()`";
         Box::pin(ready(Err(LockError::config(cause))))

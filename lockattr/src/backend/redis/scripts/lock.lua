@@ -69,16 +69,29 @@ local function extend(lock, token, ttl)
   return holder
 end
 
--- With `keep`, the key stays for that long. It does so under a token with a zero before its serial,
--- which a renewal that is still on its way does not match.
+-- A renewal that is still on its way does not match a token with a zero before its serial.
+local function kept(token)
+  return (token:gsub('^lockattr1:%x+:', '%00'))
+end
+
+-- With `keep`, the key stays for that long.
 local function let_go(lock, token, keep)
   local holder = holders_beside(lock, token)[token]
   if not holder then return end
   set_holder(lock, token, nil)
-  if keep ~= '0' then
-    set_holder(lock, (token:gsub('^lockattr1:%x+:', '%00')), { now + tonumber(keep), holder[LIMIT] })
-  end
+  if keep ~= '0' then set_holder(lock, kept(token), { now + tonumber(keep), holder[LIMIT] }) end
   return holder
+end
+
+local function take_over(lock, token, ttl)
+  for _, from in ipairs({ kept(ARGV[6]), ARGV[6] }) do
+    local holder = holders_beside(lock, from)[from]
+    if holder then
+      set_holder(lock, token, { now + tonumber(ttl), holder[LIMIT] })
+      set_holder(lock, from, nil)
+    end
+  end
+  return extend(lock, token, ttl)
 end
 
 local function owner_step(key, step, token, span)
@@ -91,7 +104,8 @@ local function owner_step(key, step, token, span)
   return held and 1 or 0
 end
 
--- ARGV: token, and the time to keep it or its ttl.
+-- ARGV: token, the time to keep it or its ttl, and the token that it takes over from.
+if verb == 'transfer' then return owner_step(KEYS[1], take_over, ARGV[4], ARGV[5]) end
 if verb == 'release' then return owner_step(KEYS[1], let_go, ARGV[4], ARGV[5]) end
 if verb == 'renew' then return owner_step(KEYS[1], extend, ARGV[4], ARGV[5]) end
 if contended then
@@ -124,18 +138,18 @@ end
 
 -- Removes the client's places that are not wanted, and gives the tokens of those that stay.
 local function sift(lock, id, is_wanted)
-  local kept, removed = {}, false
-  if not find_client(lock, id) then return kept end
+  local staying, removed = {}, false
+  if not find_client(lock, id) then return staying end
   local queue = whole_queue(lock):gsub('(lockattr1:' .. id .. ':[^ ]*)[^\n]*\n', function(token)
     if is_wanted(token) then
-      kept[token] = true
+      staying[token] = true
     else
       removed = count_out(lock, id)
       return ''
     end
   end)
   if removed then replace_queue(lock, queue) end
-  return kept
+  return staying
 end
 
 local function release_each(lock, id, steps)

@@ -46,20 +46,33 @@ local function extend(ttl)
   return call('pexpire', key, string.format('%d', math.max(call('pttl', key), tonumber(ttl))))
 end
 
--- With `keep`, the key stays for that long, under a token that a late renewal does not match.
-local function release(token, keep)
-  if not holds(token) then return 0 end
-  if keep == '0' then return free() end
+-- A renewal that is still on its way does not match a token with a zero before its serial.
+local function kept(token)
+  return (token:gsub('^lockattr1:%x+:', '%00'))
+end
+
+local function rename(from, to, span)
   -- First, because a server over maxmemory lets a script finish once it has written.
-  call('pexpire', key, string.format('%d', tonumber(keep) + 1000))
-  call('hset', key, (token:gsub('^lockattr1:%x+:', '%00')), '1')
-  call('hdel', key, token)
-  call('pexpire', key, keep)
+  call('pexpire', key, string.format('%d', tonumber(span) + 1000))
+  call('hset', key, to, '1')
+  call('hdel', key, from)
+  call('pexpire', key, span)
   -- Waiters sleep for the time left that they last saw, and must see the new one.
   return wake()
 end
 
--- ARGV: token, and the time to keep it or its ttl.
+-- With `keep`, the key stays for that long.
+local function release(token, keep)
+  if not holds(token) then return 0 end
+  return keep == '0' and free() or rename(token, kept(token), keep)
+end
+
+-- ARGV: token, the time to keep it or its ttl, and the token that it takes over from.
+if verb == 'transfer' then
+  if holds(ARGV[4]) then return extend(ARGV[5]) end
+  local from = holds(ARGV[6]) and ARGV[6] or kept(ARGV[6])
+  return holds(from) and rename(from, ARGV[4], ARGV[5]) or 0
+end
 if verb == 'release' then return release(ARGV[4], ARGV[5]) end
 if verb == 'renew' then return holds(ARGV[4]) and extend(ARGV[5]) or 0 end
 

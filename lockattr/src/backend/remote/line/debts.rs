@@ -14,6 +14,7 @@ use crate::backend::remote::store::Release;
 use crate::env::Errand;
 use crate::types::error::{ErrorKind, LockError};
 use crate::types::receipt::Receipt;
+use crate::types::telemetry::Site;
 use crate::types::token::Token;
 
 /// The pauses between those repeats, in ms.
@@ -32,7 +33,8 @@ pub(crate) struct Debt {
     due: Instant,
     expiry: Instant,
     repeats: usize,
-    warns: bool,
+    /// Whom to name in a warning of its first failure, if there is to be one.
+    warns: Option<&'static Site>,
     watchers: Watchers,
 }
 
@@ -48,16 +50,7 @@ impl Debt {
         let doubt = doubt.filter(Receipt::may_still_arrive);
         let expiry = now + if doubt.is_some() { ttl.max(DOUBT_LIFE) } else { ttl };
         let watchers = Watchers::default();
-        Self {
-            token,
-            keep_until: None,
-            doubt,
-            due: now,
-            expiry,
-            repeats: 0,
-            warns: false,
-            watchers,
-        }
+        Self { token, keep_until: None, doubt, due: now, expiry, repeats: 0, warns: None, watchers }
     }
 
     pub(crate) fn keeping(mut self, keep_until: Option<Instant>) -> Self {
@@ -70,9 +63,8 @@ impl Debt {
         self
     }
 
-    /// Its first failure is to be logged.
-    pub(crate) fn with_warning(mut self) -> Self {
-        self.warns = true;
+    pub(crate) fn with_warning(mut self, site: &'static Site) -> Self {
+        self.warns = Some(site);
         self
     }
 
@@ -123,23 +115,27 @@ impl Debts {
                 let (due, repeats) = (now + Duration::from_millis(*pause), debt.repeats + 1);
                 // A key that is being kept has another token by now, so a plain release spares it.
                 let watchers = Watchers::default();
-                self.add(Debt { due, repeats, keep_until: None, warns: false, watchers, ..debt });
+                self.add(Debt { due, repeats, keep_until: None, warns: None, watchers, ..debt });
             }
         }
     }
 
-    /// Without an error, the request was only given up on. True if a debt asks for a warning.
-    pub(super) fn failed(&mut self, error: Option<&LockError>, now: Instant) -> bool {
+    /// Without an error, the request was only given up on. Gives the site of a debt that asks for a warning.
+    pub(super) fn failed(
+        &mut self,
+        error: Option<&LockError>,
+        now: Instant,
+    ) -> Option<&'static Site> {
         let may_pass = error.is_none_or(|error| error.kind() == ErrorKind::Unavailable);
-        let mut must_warn = false;
+        let mut to_warn = None;
         for mut debt in std::mem::take(&mut self.sent) {
-            must_warn |= error.is_some() && std::mem::take(&mut debt.warns);
+            to_warn = to_warn.or(debt.warns.take_if(|_| error.is_some()));
             if may_pass && now < debt.expiry {
                 // At the back, so that each gets its turn to expire.
                 self.add(Debt { due: now, ..debt });
             }
         }
-        must_warn
+        to_warn
     }
 
     /// The server is out of reach, so nobody is to wait for these.

@@ -12,6 +12,7 @@ use crate::backend::remote::trusted_until;
 use crate::types::error::{ErrorKind, LockError};
 use crate::types::options::Limit;
 use crate::types::receipt::Receipt;
+use crate::types::telemetry::Site;
 use crate::types::time::earliest;
 use crate::types::token::Token;
 
@@ -277,7 +278,7 @@ impl Line {
         failure: Failure,
         lines: usize,
         now: Instant,
-    ) -> Option<LockError> {
+    ) -> Option<(&'static Site, LockError)> {
         let flight = self.flight.take()?;
         self.pace.failed(lines, now);
         if let Some(error) = &failure.error {
@@ -302,15 +303,14 @@ impl Line {
         let is_hopeless = failure.error.is_some() && self.pace.failures() > 1;
         let is_refusal =
             failure.error.as_ref().is_some_and(|error| error.kind() != ErrorKind::Unavailable);
-        let must_warn = self.debts.failed(failure.error.as_ref(), now);
+        let to_warn = self.debts.failed(failure.error.as_ref(), now);
         if is_hopeless {
             self.debts.stop_watching();
         }
         if is_refusal {
             self.refuse_all(now);
         }
-        let error = failure.error?;
-        must_warn.then_some(error)
+        to_warn.zip(failure.error)
     }
 
     /// Drops a place that the server does not have, unless an earlier request brings it there.

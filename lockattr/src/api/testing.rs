@@ -1,0 +1,106 @@
+//! Locks of a test's own, for functions on the default client.
+//!
+//! ```
+//! use lockattr::{ErrorKind, LockError, distributed_lock};
+//!
+//! #[distributed_lock(key = "stock:<sku>")]
+//! async fn deduct(sku: &str) -> Result<u32, LockError> { Ok(41) }
+//!
+//! # #[tokio::main] async fn main() {
+//! let locks = lockattr::testing::isolate();
+//! locks.fail_next("stock:tea", ErrorKind::Unavailable);
+//! assert_eq!(deduct("tea").await.unwrap_err().kind(), ErrorKind::Unavailable);
+//! assert_eq!(deduct("tea").await.unwrap(), 41);
+//! assert_eq!(locks.taken(), ["stock:tea"]);
+//! # }
+//! ```
+
+use std::fmt;
+use std::sync::{Arc, Mutex};
+use std::thread::{self, ThreadId};
+
+use tokio::runtime::{Handle, Id};
+
+use super::Client;
+use crate::call::Rehearsal;
+use crate::types::error::ErrorKind;
+use crate::types::locked;
+
+/// The latest is last.
+static ISOLATED: Mutex<Vec<(Scope, Client)>> = Mutex::new(Vec::new());
+
+#[derive(Clone, Copy, PartialEq)]
+enum Scope {
+    Runtime(Id),
+    Thread(ThreadId),
+}
+
+impl Scope {
+    fn current() -> Self {
+        Handle::try_current().map_or_else(
+            |_| Self::Thread(thread::current().id()),
+            |runtime| Self::Runtime(runtime.id()),
+        )
+    }
+}
+
+/// Until the result is dropped, the default client of the current tokio runtime, spawned tasks
+/// included, is a fresh one in memory, whatever [`init`](super::init) or `LOCKATTR_URL` say. Outside a
+/// runtime, that of the current thread is.
+pub fn isolate() -> Isolated {
+    let (rehearsal, mut core) =
+        (Arc::<Rehearsal>::default(), Client::builder("memory://").in_memory());
+    core.rehearsal = Some(rehearsal.clone());
+    let client = Client { core: Arc::new(core) };
+    locked(&ISOLATED).push((Scope::current(), client.clone()));
+    Isolated { client, rehearsal }
+}
+
+pub(super) fn isolated_client() -> Option<Client> {
+    let scope = Scope::current();
+    locked(&ISOLATED).iter().rfind(|(of, _)| *of == scope).map(|(_, client)| client.clone())
+}
+
+/// One test's default client, from [`isolate`].
+#[must_use = "the isolation ends when this is dropped"]
+pub struct Isolated {
+    client: Client,
+    rehearsal: Arc<Rehearsal>,
+}
+
+impl Isolated {
+    /// The client, to hold or inspect keys with.
+    #[must_use]
+    pub fn client(&self) -> &Client {
+        &self.client
+    }
+
+    /// The next call on `key` gives this kind of error, and its body does not start. Several of
+    /// these apply in turn.
+    pub fn fail_next(&self, key: impl AsRef<str>, kind: ErrorKind) {
+        self.rehearsal.fail_next(key.as_ref(), kind);
+    }
+
+    /// The holders of `key`, if there are any, meet a loss now.
+    pub async fn lose(&self, key: impl AsRef<str>) {
+        let _ = self.client.force_release(key).await;
+    }
+
+    /// Every key that was granted so far, in order. A nested call adds only its new keys.
+    #[must_use]
+    pub fn taken(&self) -> Vec<String> {
+        self.rehearsal.taken()
+    }
+}
+
+impl Drop for Isolated {
+    fn drop(&mut self) {
+        locked(&ISOLATED).retain(|(_, client)| !Arc::ptr_eq(&client.core, &self.client.core));
+    }
+}
+
+impl fmt::Debug for Isolated {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Isolated").finish_non_exhaustive()
+    }
+}

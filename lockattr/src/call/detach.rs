@@ -1,0 +1,84 @@
+//! Leaving a hold on the server, and taking it up again elsewhere.
+//!
+//! To detach is to release with a time to keep. To resume is to put a new token in the old one's
+//! place, which only one caller can do for each key.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures_util::future::try_join_all;
+
+use super::Core;
+use super::handle::Handle;
+use super::request::{Options, Request};
+use crate::backend::Parting;
+use crate::lease::{Keeper, Lease};
+use crate::types::error::{ErrorKind, LockError, Result};
+use crate::types::options::{Limit, Terms};
+use crate::types::telemetry::Site;
+
+/// Of the lock at which those who resume one hold take turns. Without it they could each win some
+/// of its keys, or some of a quorum's servers, and none the whole.
+const TURNSTILE: Terms =
+    Terms { ttl: Duration::from_secs(5), limit: Limit::EXCLUSIVE, renewed: false };
+
+pub(crate) async fn detach(keeper: Keeper, lease: Lease, span: Duration) -> Result<String> {
+    let retained = || {
+        LockError::invalid("a `Retained` still needs it, so it cannot be detached")
+            .for_key(lease.key())
+    };
+    if keeper.is_shared() {
+        return Err(retained());
+    }
+    // Confirmed as a renewal is, so the hold lasts even if the release is lost.
+    lease.extend(span).await?;
+    let hold = keeper.hold();
+    let short =
+        |(key, token): (Arc<str>, _)| (hold.watchdog().prefix().short(&key).to_owned(), token);
+    let holdings = hold.holdings().into_iter().map(short).collect();
+    let handle = Handle { terms: hold.terms(), segment: lease.segment(), holdings };
+    hold.keep(None, span);
+    match keeper.release().await {
+        Err(error) if error.kind() != ErrorKind::Unavailable => Err(error),
+        _ if lease.is_held() => Err(retained()),
+        _ => Ok(handle.to_string()),
+    }
+}
+
+pub(crate) async fn resume(core: Arc<Core>, handle: &str) -> Result<(Keeper, Lease)> {
+    let malformed =
+        || LockError::invalid("the handle is malformed: pass the whole text that `detach` gave");
+    let handle = Handle::parse(handle).ok_or_else(malformed)?;
+    let Terms { ttl, limit, renewed } = handle.terms;
+    let mut options =
+        Options::new(&Site::BUILDER, handle.holdings.iter().map(|(key, _)| key.clone()).collect());
+    (options.ttl, options.wait, options.policy.renew) =
+        (Some(ttl), Some(TURNSTILE.ttl * 2), renewed);
+    (options.read, options.permits) =
+        (limit == Limit::READ, (limit != Limit::READ).then_some(limit.0));
+    let request = options.check(Ok(core))?;
+    let name = |error: LockError| request.refused(error.for_key(request.short(&request.keys[0])));
+
+    let serial = handle.holdings.first().map_or(0, |(_, token)| token.serial);
+ let turnstile = format!("{}:lockattr:resume:{serial}", request.keys[0]).into();
+    let bid = request.bid(&turnstile, request.token(), TURNSTILE);
+    let turn = request.core.backend().clone().acquire(bid).await.map_err(name)?;
+    let resumed = take_over(&request, handle).await;
+    let _ = turn.claim.release(Parting::default()).await;
+    resumed.map_err(name)
+}
+
+async fn take_over(request: &Request, handle: Handle) -> Result<(Keeper, Lease)> {
+    let keeper = Keeper::new(&request.core.watchdog, request.policy, request.keys.len());
+    let (token, terms) = (request.token(), keeper.hold().terms());
+    let take = request.keys.iter().zip(handle.holdings).map(|(key, (_, from))| {
+        request.core.backend().clone().take_over(request.bid(key, token.clone(), terms), from)
+    });
+    for (key, grant) in request.keys.iter().zip(try_join_all(take).await?) {
+        let cause = "its handle has been resumed already, or its time has passed";
+        keeper.add(key.clone(), grant.ok_or_else(|| LockError::new(ErrorKind::Lost, cause))?);
+    }
+    let lease = Lease::new(keeper.hold(), request.keys[0].clone(), token.text, handle.segment);
+    request.acquired(&lease, keeper.start().await?);
+    Ok((keeper, lease))
+}

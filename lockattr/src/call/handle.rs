@@ -1,0 +1,66 @@
+//! The text that carries a detached hold to another process.
+//!
+//! `lockattr1.TTL.LIMIT.RENEW.SEGMENT.KEY.TOKEN[.KEY.TOKEN...].CHECKSUM`, in letters, digits, `.`
+//! and `~`, so that it passes through a URL or a shell as it is.
+
+use std::fmt;
+use std::time::Duration;
+
+use percent_encoding::{NON_ALPHANUMERIC, percent_decode_str, utf8_percent_encode};
+
+use crate::types::options::{Limit, Terms};
+use crate::types::time::millis;
+use crate::types::token::{self, Token};
+
+const MARKER: &str = "lockattr1";
+
+pub(super) struct Handle {
+    pub(super) terms: Terms,
+    pub(super) segment: Option<u32>,
+    /// In key order, and without the prefix.
+    pub(super) holdings: Vec<(String, Token)>,
+}
+
+/// FNV-1a, against a handle that was cut short or mistyped.
+fn checksum(text: &str) -> String {
+    let step = |sum: u32, byte| (sum ^ u32::from(byte)).wrapping_mul(0x0100_0193);
+    format!("{:08x}", text.bytes().fold(0x811c_9dc5, step))
+}
+
+impl fmt::Display for Handle {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Terms { ttl, limit, renewed } = self.terms;
+        let segment = self.segment.map(|segment| segment.to_string()).unwrap_or_default();
+        let mut text =
+            format!("{MARKER}.{}.{}.{}.{segment}", millis(ttl), limit.0, u8::from(renewed));
+        for word in self.holdings.iter().flat_map(|(key, token)| [key, &*token.text]) {
+            text.push('.');
+            text.push_str(
+                &utf8_percent_encode(word, NON_ALPHANUMERIC).to_string().replace('%', "~"),
+            );
+        }
+        write!(f, "{text}.{}", checksum(&text))
+    }
+}
+
+impl Handle {
+    pub(super) fn parse(text: &str) -> Option<Self> {
+        let (text, _) =
+            text.trim().rsplit_once('.').filter(|(text, sum)| checksum(text) == *sum)?;
+        let fields: Vec<_> = text.split('.').collect();
+        let [MARKER, ttl, limit, renewed, segment, words @ ..] = &fields[..] else { return None };
+        let decode = |word: &str| {
+            Some(percent_decode_str(&word.replace('~', "%")).decode_utf8().ok()?.into_owned())
+        };
+        let holding = |pair: &[&str]| {
+            let token = decode(pair.get(1)?).filter(|token| token::origin(token).is_some())?;
+            Some((decode(pair[0])?, Token::from_text(&token)))
+        };
+        let (ttl, limit) = (Duration::from_millis(ttl.parse().ok()?), Limit(limit.parse().ok()?));
+        Some(Self {
+            terms: Terms { ttl, limit, renewed: *renewed == "1" },
+            segment: segment.parse().ok(),
+            holdings: words.chunks(2).map(holding).collect::<Option<_>>()?,
+        })
+    }
+}

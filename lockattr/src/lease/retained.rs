@@ -1,0 +1,52 @@
+//! A share in a hold, for work that outlives its call.
+
+use std::fmt;
+use std::ops::Deref;
+use std::sync::Arc;
+
+use tokio::sync::oneshot;
+use tokio::time::Instant;
+
+use super::{Keeper, Lease};
+use crate::types::time::timeout_at;
+
+/// Keeps a lock held and renewed until it is dropped, from [`Lease::retain`]. It derefs to its [`Lease`].
+#[must_use = "move it into the work that needs the lock"]
+pub struct Retained {
+    lease: Lease,
+    _grip: Box<dyn Send + Sync>,
+}
+
+impl Retained {
+    /// `turns` are those of a nested call, and `until` is its `max_hold`.
+    pub(super) fn new(
+        lease: Lease,
+        turns: Option<Arc<dyn Send + Sync>>,
+        keepers: Vec<Keeper>,
+        until: Option<Instant>,
+    ) -> Self {
+        if until.is_none() {
+            return Self { lease, _grip: Box::new((turns, keepers)) };
+        }
+        let (grip, dropped) = oneshot::channel::<()>();
+        lease.hold().watchdog().backend().spawn(Box::pin(async move {
+            timeout_at(until, dropped).await;
+            drop((turns, keepers));
+        }));
+        Self { lease, _grip: Box::new(grip) }
+    }
+}
+
+impl Deref for Retained {
+    type Target = Lease;
+
+    fn deref(&self) -> &Lease {
+        &self.lease
+    }
+}
+
+impl fmt::Debug for Retained {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Retained").field(&self.lease).finish()
+    }
+}
