@@ -63,6 +63,7 @@ impl Line {
     pub(super) fn is_asking_for_nobody(&self) -> bool {
         let is_new = |place: &Place| matches!(place.stage, Stage::Asking { is_new: true, .. });
         (self.pace.failures() > 0 || self.news.has_failed())
+            && self.flight.is_some()
             && !self.has_callers()
             && self.debts.is_empty()
             && self.places.iter().all(is_new)
