@@ -91,7 +91,12 @@ fn call(
         (true, false) => code!(enter_blocking),
         (true, true) => code!(enter_blocking_with_lease),
     };
-    let entered = if options.guard.is_some() { code!((#entry, #lease)) } else { code!(#entry) };
+    let entry = if options.blocking || options.finish_on_cancel {
+        code!(#entry)
+    } else {
+        code!(mut #entry)
+    };
+    let entered = if options.guard.is_some() { code!((#entry, #lease)) } else { entry };
     let guard = options.guard.as_ref().map(|guard| code!(let #guard: &#library::Lease = &#lease;));
     let Parameters { outside, inside, moved, .. } = parameters;
     // This return never happens. It gives the body the function's return type before rustc reads
@@ -137,7 +142,6 @@ fn run(
         code!(#private::on_cancel_finish_needs_send_and_static_parameters(#entry, async move #block, #is_error).await)
     } else {
         code! {
-            let mut #entry = #entry;
             let #body = ::core::option::Option::Some(async #capture #block);
             #private::Entry::run(&mut #entry, ::core::pin::pin!(#body), #is_error).await
         }

@@ -22,7 +22,7 @@ impl Entry {
         held.cool_down(&result, is_error);
         let mut verdict = held.lease.check(Check::Held);
         if let Some(keeper) = held.keeper.take() {
-            verdict = verdict.and(env::block_on(release(keeper)));
+            verdict = verdict.and(env::block_on(async { release(keeper).await }));
         }
         held.outcome(result, verdict)
     }

@@ -60,7 +60,7 @@ pub(crate) async fn resume(core: Arc<Core>, handle: &str) -> Result<(Keeper, Lea
     let name = |error: LockError| request.refused(error.for_key(request.short(&request.keys[0])));
 
     let serial = handle.holdings.first().map_or(0, |(_, token)| token.serial);
- let turnstile = format!("{}:lockattr:resume:{serial}", request.keys[0]).into();
+    let turnstile = format!("{}:lockattr:resume:{serial}", request.keys[0]).into();
     let bid = request.bid(&turnstile, request.token(), TURNSTILE);
     let turn = request.core.backend().clone().acquire(bid).await.map_err(name)?;
     let resumed = take_over(&request, handle).await;

@@ -6,7 +6,8 @@ use std::sync::Arc;
 use std::task::{Poll, ready};
 use std::time::Duration;
 
-use futures_util::future::try_join_all;
+use futures_util::FutureExt;
+use futures_util::future::{OptionFuture, try_join_all};
 
 use super::acquire::acquire;
 use super::reentry::Frame;
@@ -14,6 +15,7 @@ use super::request::Request;
 use crate::lease::{Check, Keeper, Lease};
 use crate::types::error::{ErrorKind, LockError, Result};
 use crate::types::options::OnLoss;
+use crate::types::time::millis;
 
 /// The right to run one body. It must outlive that body, since dropping it releases.
 pub struct Entry(pub(super) Option<Locked>);
@@ -24,7 +26,8 @@ pub(super) struct Locked {
     pub(super) frame: Arc<Frame>,
     /// Of the keys that this call took itself.
     pub(super) keeper: Option<Keeper>,
-    cooldown: Duration,
+    /// Small, since every locked function's future holds it.
+    cooldown_ms: u32,
     on_loss: OnLoss,
 }
 
@@ -56,7 +59,7 @@ impl Entry {
     pub(crate) fn holding(keeper: Keeper, lease: Lease) -> Self {
         let frame = Frame::new(Frame::current(), Some(lease.clone()), Vec::new());
         let on_loss = keeper.hold().policy().on_loss;
-        Self(Some(Locked { lease, frame, keeper: Some(keeper), cooldown: Duration::ZERO, on_loss }))
+        Self(Some(Locked { lease, frame, keeper: Some(keeper), cooldown_ms: 0, on_loss }))
     }
 
     pub(crate) async fn enter(mut request: Request) -> Result<(Self, Lease)> {
@@ -71,7 +74,7 @@ impl Entry {
     pub async fn run<F: Future>(
         &mut self,
         mut body: Pin<&mut Option<F>>,
-        is_error: fn(&F::Output) -> bool,
+        is_error: impl FnOnce(&F::Output) -> bool,
     ) -> Outcome<F::Output> {
         let Some(held) = &mut self.0 else {
             return match body.as_pin_mut() {
@@ -85,8 +88,8 @@ impl Entry {
         held.cool_down(&result, is_error);
         // `max_hold` stops a body. It does not void the work of one that finished under its lease.
         let mut verdict = held.lease.check(Check::Unbroken);
-        if let Some(keeper) = held.keeper.take() {
-            verdict = verdict.and(release(keeper).await);
+        if let Some(released) = OptionFuture::from(held.keeper.take().map(release)).await {
+            verdict = verdict.and(released);
         }
         held.outcome(result, verdict)
     }
@@ -110,13 +113,8 @@ impl Locked {
             Box::pin(secure(&frame, request.policy.min_hold)).await?;
             lease = lease.inherited(Arc::<Frame>::downgrade(&frame), request.policy.max_hold);
         }
-        Ok(Self {
-            lease,
-            frame,
-            keeper,
-            cooldown: request.cooldown,
-            on_loss: request.policy.on_loss,
-        })
+        let cooldown_ms = u32::try_from(millis(request.cooldown)).unwrap_or(u32::MAX);
+        Ok(Self { lease, frame, keeper, cooldown_ms, on_loss: request.policy.on_loss })
     }
 
     fn watch<F: Future>(
@@ -143,12 +141,11 @@ impl Locked {
         })
     }
 
-    pub(super) fn cool_down<T>(&self, result: &Result<T>, is_error: fn(&T) -> bool) {
-        if !self.cooldown.is_zero() && result.as_ref().is_ok_and(|value| !is_error(value)) {
-            self.frame
-                .inherited()
-                .for_each(|(key, lease)| lease.hold().keep(Some(key), self.cooldown));
-            self.keeper.iter().for_each(|keeper| keeper.hold().keep(None, self.cooldown));
+    pub(super) fn cool_down<T>(&self, result: &Result<T>, is_error: impl FnOnce(&T) -> bool) {
+        let cooldown = Duration::from_millis(self.cooldown_ms.into());
+        if !cooldown.is_zero() && result.as_ref().is_ok_and(|value| !is_error(value)) {
+            self.frame.inherited().for_each(|(key, lease)| lease.hold().keep(Some(key), cooldown));
+            self.keeper.iter().for_each(|keeper| keeper.hold().keep(None, cooldown));
         }
     }
 
@@ -164,12 +161,17 @@ impl Locked {
 }
 
 /// Fails only if it finds a loss.
-pub(super) async fn release(keeper: Keeper) -> Result<()> {
-    if keeper.hold().policy().release_in_background {
+pub(super) fn release(keeper: Keeper) -> impl Future<Output = Result<()>> {
+    let release = if keeper.hold().policy().release_in_background {
         keeper.release_in_background();
-        return Ok(());
-    }
-    keeper.release().await.err().filter(|error| error.kind() == ErrorKind::Lost).map_or(Ok(()), Err)
+        None
+    } else {
+        Some(keeper.release())
+    };
+    OptionFuture::from(release).map(|outcome| match outcome {
+        Some(Err(error)) if error.kind() == ErrorKind::Lost => Err(error),
+        _ => Ok(()),
+    })
 }
 
 /// A nested call's `min_hold`, on the keys that it inherits.

@@ -210,7 +210,9 @@ impl State {
     /// Stops renewals, and fixes the verdict on the hold so far.
     pub(super) fn end(&mut self, now: Instant) -> Ending {
         let was_running = std::mem::replace(&mut self.phase, Phase::Ended) == Phase::Running;
-        let min_hold = self.started.map(|started| started + self.policy.min_hold);
+        // Not even for a moment without one: a thread outside a paused runtime has another clock.
+        let started = self.started.filter(|_| !self.policy.min_hold.is_zero());
+        let min_hold = started.map(|started| started + self.policy.min_hold);
         let is_intact = self.started.is_some() && self.loss.is_none();
         let part = |(index, slot): (usize, &mut Slot)| {
             let kept = self.kept.as_ref().and_then(|kept| kept.get(&index).copied());
