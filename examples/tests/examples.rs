@@ -31,6 +31,8 @@ examples! {
     segmented_stock: "5 segment(s): sold 1000 of 1000",
     transfer: "is refused",
     scheduled_job: "4 runs",
+    leader: "steps down",
+    cache: "50 callers, 1 query",
 }
 
 #[test]

@@ -16,14 +16,14 @@ use axum::{Json, Router};
 use clap::Parser;
 use lockattr::{Client, ErrorKind, LockError, distributed_lock};
 use redis::Script;
-use redis::aio::ConnectionManager;
+use redis::aio::MultiplexedConnection;
 use tokio::signal::unix::{SignalKind, signal};
 
 #[derive(Clone)]
 struct App {
     locks: Client,
-    /// Stands in for a database.
-    store: ConnectionManager,
+    /// Stands in for a database's pool.
+    store: redis::Client,
 }
 
 #[derive(serde::Deserialize)]
@@ -37,11 +37,17 @@ struct Item {
     qty: u32,
 }
 
-/// When a caller hangs up, axum drops this future, and the locks are released. A write that has
-/// already been sent can then land after the next holder has started, so the store is fenced.
-#[distributed_lock(key = "stock:<order.items[].sku>", client = app.locks, wait = "1s", guard = lock)]
+/// When a caller hangs up, axum drops this future. With `on_cancel = "finish"` an order that has
+/// started still runs to its end. A lock can also be lost, so the store is fenced.
+#[distributed_lock(
+    key = "stock:<order.items[].sku>",
+    client = app.locks,
+    wait = "1s",
+    on_cancel = "finish",
+    guard = lock,
+)]
 async fn place_order(
-    State(mut app): State<App>,
+    State(app): State<App>,
     Json(order): Json<Order>,
 ) -> Result<StatusCode, Failure> {
     let mut wanted = BTreeMap::<&str, u64>::new();
@@ -62,33 +68,41 @@ async fn place_order(
     Ok(StatusCode::CREATED)
 }
 
-#[distributed_lock(key = "stock:<sku>", client = app.locks, wait = "1s", guard = lock)]
+#[distributed_lock(key = "stock:<sku>", client = app.locks, wait = "1s", on_cancel = "finish", guard = lock)]
 async fn set_stock(
-    State(mut app): State<App>,
+    State(app): State<App>,
     Path(sku): Path<String>,
     Json(units): Json<u32>,
 ) -> Result<(), Failure> {
     app.commit(&[(&sku, units.into(), 0)], lock.fence().await?).await
 }
 
-async fn stock(State(mut app): State<App>, Path(sku): Path<String>) -> Result<Json<u64>, Failure> {
+async fn stock(State(app): State<App>, Path(sku): Path<String>) -> Result<Json<u64>, Failure> {
     Ok(Json(app.read(&sku, 0).await?))
 }
 
 impl App {
+    async fn connect(&self) -> Result<MultiplexedConnection, Failure> {
+        Ok(self.store.get_multiplexed_async_connection().await?)
+    }
+
     /// Reads the units left, and shuts out writes with an older fencing token.
-    async fn read(&mut self, sku: &str, fence: i64) -> Result<u64, Failure> {
+    async fn read(&self, sku: &str, fence: i64) -> Result<u64, Failure> {
         let script = Script::new(
             "if tonumber(ARGV[1]) > tonumber(redis.call('hget', KEYS[1], 'fence') or 0) then
                redis.call('hset', KEYS[1], 'fence', ARGV[1])
              end
              return redis.call('hget', KEYS[1], 'units') or 0",
         );
-        Ok(script.key(format!("item:{sku}")).arg(fence).invoke_async(&mut self.store).await?)
+        Ok(script
+            .key(format!("item:{sku}"))
+            .arg(fence)
+            .invoke_async(&mut self.connect().await?)
+            .await?)
     }
 
     /// Writes every item's units left and units sold, or none.
-    async fn commit(&mut self, changes: &[(&str, u64, u64)], fence: i64) -> Result<(), Failure> {
+    async fn commit(&self, changes: &[(&str, u64, u64)], fence: i64) -> Result<(), Failure> {
         let script = Script::new(
             "for _, item in ipairs(KEYS) do
                if tonumber(ARGV[1]) < tonumber(redis.call('hget', item, 'fence') or 0) then return 0 end
@@ -103,7 +117,7 @@ impl App {
         for (sku, left, sold) in changes {
             call.key(format!("item:{sku}")).arg(left).arg(sold);
         }
-        let written: bool = call.invoke_async(&mut self.store).await?;
+        let written: bool = call.invoke_async(&mut self.connect().await?).await?;
         written
             .then_some(())
             .ok_or_else(|| Failure(StatusCode::CONFLICT, "a later order got there first".into()))
@@ -157,10 +171,7 @@ async fn main() -> anyhow::Result<()> {
     let args = Args::parse();
     let locks = Client::open(&args.url)?;
     locks.ping().await?;
-    let app = App {
-        locks: locks.clone(),
-        store: redis::Client::open(args.url)?.get_connection_manager().await?,
-    };
+    let app = App { locks: locks.clone(), store: redis::Client::open(args.url)? };
     let routes = Router::new()
         .route("/orders", post(place_order))
         .route("/stock/{sku}", get(stock).put(set_stock));

@@ -1,6 +1,6 @@
 use std::process::Command;
 
-use lockattr_tests::{Process, Server, eventually, has_waiters};
+use lockattr_tests::{Process, Proxy, Server, Trap, eventually, has_waiters};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
 use tokio::task::JoinSet;
@@ -11,8 +11,12 @@ const ORDERS: [&str; 2] = [
 ];
 
 fn start(server: &Server) -> (Process, String) {
+    start_at(&server.url())
+}
+
+fn start_at(url: &str) -> (Process, String) {
     let mut command = Command::new(env!("CARGO_BIN_EXE_order_service"));
-    let process = Process::spawn(command.args(["--url", &server.url(), "--listen", "127.0.0.1:0"]));
+    let process = Process::spawn(command.args(["--url", url, "--listen", "127.0.0.1:0"]));
     let address = process.line().replace("listening on ", "");
     (process, address)
 }
@@ -73,6 +77,19 @@ async fn two_instances_never_oversell_while_callers_hang_up() {
         assert_eq!(server.query::<(u32, u32)>(&["HMGET", item, "units", "sold"]), (0, 200));
     }
     eventually!("no lock is left", !server.keys().iter().any(|key| key.starts_with("stock:")));
+}
+
+#[tokio::test]
+async fn an_order_that_has_started_survives_a_hang_up() {
+    let server = Server::start();
+    let proxy = Proxy::to(server.port);
+    let (_service, address) = start_at(&proxy.url());
+    assert_eq!(status(send(&address, "PUT /stock/tea", "5").await).await, 200);
+    proxy.set_trap("item:tea", Trap::DelayReply(lockattr_tests::ms(300)));
+    let caller = send(&address, "POST /orders", r#"{"items":[{"sku":"tea","qty":2}]}"#).await;
+    eventually!("the order has read the stock", proxy.is_trap_sprung());
+    drop(caller);
+    eventually!("it is placed", server.query::<u32>(&["HGET", "item:tea", "units"]) == 3);
 }
 
 #[tokio::test]

@@ -10,12 +10,12 @@ use tokio::time::{Instant, sleep_until};
 const TICKS: u32 = 4;
 const PERIOD: Duration = Duration::from_secs(1);
 
-/// `min_hold` is longer than the nodes' clocks differ, and shorter than the period. Without it, a
-/// late node would find the lock free and run the same tick again.
+/// `min_hold` is longer than the nodes' clocks differ. Without it, a late node would find the lock
+/// free and run the same tick again. With the tick in the key, it cannot keep out the next tick.
 #[distributed_lock(
-    key = "job:cleanup",
-    min_hold = "500ms",
-    max_hold = "900ms",
+    key = "job:cleanup:<tick>",
+    min_hold = "3s",
+    max_hold = "1m",
     on_error = |error| if error.kind() == ErrorKind::Busy { Ok(false) } else { Err(error.into()) },
 )]
 async fn cleanup(node: u32, tick: u32) -> Result<bool> {
