@@ -111,9 +111,28 @@ impl Witness {
         })
         .await;
         self.has_finished.set(true);
+        self.cool_down(lease);
         let storm = self.world.scenario.storm;
         self.world.history.borrow_mut().sales +=
             u32::from(lease.key() == SALE && (storm / 2..storm).contains(&self.world.now()));
+    }
+
+    fn cool_down(&self, lease: &Lease) {
+        let Call { kind, body, cooldown, renew, .. } = self.call;
+        let is_alone = !matches!(kind, Kind::Read | Kind::Permits(_));
+        if self.is_calm && is_alone && renew && body != Body::Fail && lease.is_held() {
+            let until = (self.world.now() + cooldown.mul_f64(0.99)).saturating_sub(ms(2));
+            for key in self.keys.borrow().iter() {
+                let mut history = self.world.history.borrow_mut();
+                history.room(key).kept_until = until.max(history.room(key).kept_until);
+            }
+        }
+    }
+
+    /// Of two who tried one handle.
+    pub fn resumed(&self, winners: usize, has_loser: bool) {
+        let is_right = if self.is_calm { winners == 1 && has_loser } else { winners <= 1 };
+        self.check(is_right, || format!("was resumed by {winners}"));
     }
 
     fn enter(&self, lease: &Lease) {
@@ -160,7 +179,9 @@ impl Witness {
                     kept_until,
                 )
             };
-            self.check(kept_until <= now, || format!("entered {name} within another's `min_hold`"));
+            self.check(kept_until <= now, || {
+                format!("entered {name} within another's `min_hold` or `cooldown`")
+            });
             let is_alone = self.is_in_order() && self.limit() == 1;
             self.check(!is_alone || passed.is_none(), || {
                 format!("entered {name} ahead of {passed:?}")
@@ -236,9 +257,7 @@ impl Witness {
         self.world.note(format!("#{} of process {} ends: {outcome:?}", self.id, self.process));
         let (now, has_entered) = (self.world.now(), self.entered.get().is_some());
         // Guarantee 5.
-        let has_own_error = self.has_finished.get()
-            && self.call.body == Body::Fail
-            && self.call.kind != Kind::Guard;
+        let has_own_error = self.has_finished.get() && self.call.body == Body::Fail;
         let Some(outcome) = outcome else { return };
         self.check(has_own_error == matches!(outcome, Err(Failure::Own)), || {
             "had its body's error replaced".into()
@@ -279,6 +298,8 @@ impl Drop for Stay<'_> {
             && !witness.was_robbed()
         {
             witness.check_keys(lease, "is dropped");
+            let may_stop = witness.has_finished.get() || witness.call.kind != Kind::Finishing;
+            witness.check(may_stop, || "was stopped with its caller".into());
         }
         let mut history = witness.world.history.borrow_mut();
         for name in witness.rooms() {

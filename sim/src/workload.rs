@@ -8,7 +8,8 @@ use std::time::Duration;
 
 use fastrand::Rng;
 use futures_util::future::{LocalBoxFuture, join};
-use lockattr::{Client, Lease, LockError, Protocol, distributed_lock};
+use lockattr::{Client, ErrorKind, Guard, Lease, LockError, Protocol, distributed_lock};
+use send_wrapper::SendWrapper;
 use tokio::time::{Instant, sleep, sleep_until, timeout};
 
 use crate::scenario::{LONGEST_TTL, Rush, Scenario, Topology, ms};
@@ -29,6 +30,12 @@ pub enum Kind {
     Batched,
     /// A write through a guard that is dropped.
     Guard,
+    /// A write whose body outlives its caller.
+    Finishing,
+    /// A write whose work starts once its call has ended, under a `Retained`.
+    Retained,
+    /// A write that is detached, and that two then try to resume.
+    Resumed,
     Read,
     Permits(u32),
     Segments(u32),
@@ -39,6 +46,7 @@ pub enum Body {
     Sleep,
     Fail,
     Fence,
+    Extend,
     /// Two joined calls on its own first key.
     Nest,
     /// A task of its own that tries its first key.
@@ -55,6 +63,7 @@ pub struct Call {
     pub renew: bool,
     pub min_hold: Duration,
     pub max_hold: Duration,
+    pub cooldown: Duration,
     pub work: Duration,
     pub body: Body,
     /// It is dropped in place of this poll, or just after the one before.
@@ -83,7 +92,7 @@ impl Call {
     fn random(scenario: &Scenario, random: &mut Rng) -> Self {
         let key = |random: &mut Rng| format!("k{}", random.usize(..scenario.keys));
         let (permits, segments) = (random.u32(2..4), pick(random, &[2, 7]));
-        let kind = match (random.u8(..16), scenario.topology) {
+        let kind = match (random.u8(..19), scenario.topology) {
             (_, topology)
                 if scenario.is_read_mostly
                     && topology != Topology::Redisson
@@ -97,6 +106,9 @@ impl Call {
             (2, _) => Kind::Segments(segments),
             (3..6, topology) if topology != Topology::Redisson => Kind::Read,
             (6..8, Topology::Single | Topology::Sentinel) => Kind::Permits(permits),
+            (8, _) => Kind::Finishing,
+            (9, _) => Kind::Retained,
+            (10, _) => Kind::Resumed,
             _ => Kind::Write,
         };
         let mut call = Self {
@@ -113,12 +125,13 @@ impl Call {
             renew: random.u8(..12) > 0,
             min_hold: if random.u8(..60) == 0 { ms(random.u64(1..150)) } else { Duration::ZERO },
             max_hold: if random.u8(..20) == 0 { ms(150) } else { Duration::MAX },
+            cooldown: if random.u8(..60) == 0 { ms(random.u64(1..150)) } else { Duration::ZERO },
             work: if random.u16(..150) == 0 { ms(random.u64(..1500)) } else { ms(random.u64(..3)) },
             body: pick(
                 random,
                 &[
                     [Body::Sleep; 5],
-                    [Body::Sleep, Body::Fail, Body::Fence, Body::Nest, Body::Spawn],
+                    [Body::Extend, Body::Fail, Body::Fence, Body::Nest, Body::Spawn],
                 ]
                 .concat(),
             ),
@@ -135,9 +148,24 @@ impl Call {
             }
             _ => {}
         }
+        if call.is_guarded() {
+            (call.cooldown, call.body) = (Duration::ZERO, Body::Sleep);
+        }
+        // Its task is outside the host's own set.
+        if kind == Kind::Finishing && call.body == Body::Spawn {
+            call.body = Body::Sleep;
+        }
+        if kind == Kind::Resumed {
+            (call.min_hold, call.max_hold) = (Duration::ZERO, Duration::MAX);
+        }
         call.keys.sort();
         call.keys.dedup();
         call
+    }
+
+    /// It goes through the builder, and has no body that the library could stop.
+    fn is_guarded(&self) -> bool {
+        matches!(self.kind, Kind::Guard | Kind::Retained | Kind::Resumed)
     }
 
     /// A plain call on one key.
@@ -149,6 +177,7 @@ impl Call {
             wait,
             min_hold,
             max_hold,
+            cooldown: Duration::ZERO,
             work: ms(1),
             body: Body::Sleep,
             dropped_at: None,
@@ -163,6 +192,7 @@ macro_rules! locked {
         #[distributed_lock(
             client = worker.client, ttl = call.ttl, wait = call.wait, retry = call.retry,
             renew = call.renew, min_hold = call.min_hold, max_hold = call.max_hold, guard = lease,
+            cooldown = call.cooldown,
             $($option)*
         )]
         async fn $name(
@@ -182,6 +212,19 @@ locked! {
     segment(key: &str, count: u32) [key = "<key>", segments = 0..count];
 }
 
+#[distributed_lock(
+    key = "<call.keys[]>", client = worker.client, ttl = call.ttl, wait = call.wait, retry = call.retry,
+    renew = call.renew, min_hold = call.min_hold, max_hold = call.max_hold, guard = lease,
+    cooldown = call.cooldown, on_cancel = "finish"
+)]
+async fn finishing(
+    worker: SendWrapper<Worker>,
+    call: Call,
+    witness: SendWrapper<Rc<Witness>>,
+) -> Result<(), Failure> {
+    SendWrapper::new(worker.body(&call, &witness, lease)).await
+}
+
 #[derive(Clone)]
 struct Worker {
     world: Rc<World>,
@@ -196,7 +239,7 @@ impl Worker {
 
     fn make(&self, call: Call) -> LocalBoxFuture<'_, ()> {
         Box::pin(async move {
-            let witness = Witness::begin(&self.world, self.process, &call);
+            let witness = Rc::new(Witness::begin(&self.world, self.process, &call));
             let mut locked = pin!(self.lock(&call, &witness));
             let mut polls = 0;
             let outcome = poll_fn(|cx| {
@@ -213,7 +256,7 @@ impl Worker {
         })
     }
 
-    async fn lock(&self, call: &Call, witness: &Witness) -> Result<(), Failure> {
+    async fn lock(&self, call: &Call, witness: &Rc<Witness>) -> Result<(), Failure> {
         match call.kind {
             Kind::Write => write(self, call, witness).await,
             Kind::Hasty => hasty(self, call, witness).await,
@@ -221,26 +264,59 @@ impl Worker {
             Kind::Read => read(self, call, witness).await,
             Kind::Permits(permits) => permit(self, call, witness, permits).await,
             Kind::Segments(count) => segment(self, call, witness, &call.keys[0], count).await,
-            Kind::Guard => {
-                let lock = self
-                    .client
-                    .lock_all(&call.keys)
-                    .ttl(call.ttl)
-                    .wait(call.wait)
-                    .retry(call.retry);
-                let guard = lock
-                    .renew(call.renew)
-                    .min_hold(call.min_hold)
-                    .max_hold(call.max_hold)
-                    .acquire()
-                    .await?;
-                tokio::select! {
-                    biased;
-                    () = guard.lost() => Ok(()),
-                    () = witness.watch(&guard, sleep(call.work)) => Ok(()),
+            Kind::Finishing => {
+                finishing(
+                    SendWrapper::new(self.clone()),
+                    call.clone(),
+                    SendWrapper::new(witness.clone()),
+                )
+                .await
+            }
+            Kind::Guard | Kind::Retained | Kind::Resumed => self.with_a_guard(call, witness).await,
+        }
+    }
+
+    async fn with_a_guard(&self, call: &Call, witness: &Witness) -> Result<(), Failure> {
+        let lock = self.client.lock_all(&call.keys).ttl(call.ttl).wait(call.wait).retry(call.retry);
+        let guard = lock
+            .renew(call.renew)
+            .min_hold(call.min_hold)
+            .max_hold(call.max_hold)
+            .acquire()
+            .await?;
+        let work = async |lease: &Lease| {
+            tokio::select! {
+                biased;
+                () = lease.lost() => {}
+                () = witness.watch(lease, sleep(call.work)) => {}
+            }
+        };
+        match call.kind {
+            Kind::Retained => {
+                let lease = guard.clone();
+                if let Ok(retained) = guard.run(async { lease.retain() }).await {
+                    work(&retained).await;
                 }
             }
+            Kind::Resumed => {
+                if let Some(guard) = self.hand_over(guard, witness).await {
+                    work(&guard).await;
+                }
+            }
+            _ => work(&guard).await,
         }
+        Ok(())
+    }
+
+    async fn hand_over(&self, guard: Guard, witness: &Witness) -> Option<Guard> {
+        let handle = guard.detach(ms(300)).await.ok()?;
+        let (first, second) = join(self.client.resume(&handle), self.client.resume(&handle)).await;
+        let kinds = [&first, &second].map(|outcome| outcome.as_ref().err().map(LockError::kind));
+        witness.resumed(
+            kinds.iter().filter(|kind| kind.is_none()).count(),
+            kinds.contains(&Some(ErrorKind::Lost)),
+        );
+        first.or(second).ok()
     }
 
     async fn body(&self, call: &Call, witness: &Witness, lease: &Lease) -> Result<(), Failure> {
@@ -251,8 +327,14 @@ impl Worker {
                 Body::Fence if self.world.scenario.topology != Topology::Quorum => {
                     witness.fenced(lease, lease.fence().await)
                 }
+                Body::Extend => drop(lease.extend(LONGEST_TTL).await),
                 Body::Nest => {
                     let inner = call.on(lease.key(), kind, Duration::MAX, Some(witness.id()));
+                    let inner = match witness.id() % 16 {
+                        0 => Call { cooldown: ms(40), ..inner },
+                        1 => Call { max_hold: ms(10), work: ms(30), ..inner },
+                        _ => inner,
+                    };
                     join(self.make(inner.clone()), self.make(Call { wait: ms(60_000), ..inner }))
                         .await;
                 }

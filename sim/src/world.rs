@@ -198,8 +198,10 @@ impl Run<'_> {
         self.enter(Phase::Calm, CALM);
         self.enter(Phase::Draining, Duration::ZERO);
         let processes = || world.state.borrow().processes.clone();
-        let has_drained =
-            self.step_until(PROGRESS, |_| processes().iter().all(|(_, workers)| *workers == 0));
+        let has_drained = self.step_until(PROGRESS, |_| {
+            processes().iter().all(|(_, workers)| *workers == 0)
+                && world.history.borrow().open.is_empty()
+        });
         world.check(has_drained, || {
             format!("no progress: {} still wait", world.history.borrow().open_calls())
         });
