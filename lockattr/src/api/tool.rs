@@ -1,0 +1,34 @@
+//! What `lockctl` needs beyond the API. Not part of it: that crate is built from the same commit.
+
+use std::time::Duration;
+
+use super::Client;
+use crate::call::deadlock;
+pub use crate::call::deadlock::Blocked;
+use crate::lease::Lease;
+use crate::types::error::LockError;
+use crate::types::info::LockInfo;
+
+/// As [`Client::list`], for the wanted keys among those that start with `start`.
+pub async fn list(
+    client: &Client,
+    start: &str,
+    is_wanted: impl Fn(&str) -> bool,
+) -> Result<Vec<LockInfo>, LockError> {
+    client.list_some(start, is_wanted).await
+}
+
+/// The calls, in any process, that hold a lock and have waited a while for another.
+pub async fn blocked_calls(client: &Client) -> Result<Vec<Blocked>, LockError> {
+    deadlock::blocked_calls(&client.core).await
+}
+
+/// Each server's name, and its settings as lines of `name:value`.
+pub async fn describe(client: &Client) -> Result<Vec<(String, String)>, LockError> {
+    client.core.backend().describe().await
+}
+
+/// For how long no rival can enter, if no renewal is confirmed.
+pub fn time_left(lease: &Lease) -> Option<Duration> {
+    lease.hold().time_left()
+}

@@ -1,0 +1,115 @@
+//! One look at the waits that can be reached from some notes. A request that fails only hides edges.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+
+use futures_util::future::join_all;
+
+use super::note::{Board, Note};
+use crate::call::Core;
+use crate::env;
+use crate::types::error::Result;
+use crate::types::info::{Holder, LockInfo};
+use crate::types::key::Key;
+
+/// Bounds the requests of one survey.
+const MAX_KEYS: usize = 1024;
+const MAX_BOARDS: usize = 1024;
+
+#[derive(Default)]
+pub(super) struct Survey {
+    /// In their order.
+    pub(super) notes: Vec<Arc<Note>>,
+    pub(super) locks: BTreeMap<Key, LockInfo>,
+    /// Of the other clients.
+    pub(super) boards: BTreeMap<String, Board>,
+}
+
+impl Survey {
+    /// Waits that end before all of `own` are left out, since cycles through them are not ours to break.
+    pub(super) async fn from(core: &Core, own: Vec<Arc<Note>>) -> Self {
+        let (mut survey, mut notes) = (Self::default(), BTreeSet::from_iter(own.iter().cloned()));
+        let (first, mut frontier) = (notes.first().cloned(), own);
+        while !frontier.is_empty() {
+            let keys = survey.inspect(core, &frontier).await;
+            let origins =
+                keys.iter().flat_map(|key| survey.locks[key].holders()).filter_map(Holder::origin);
+            let holders: BTreeSet<_> =
+                origins.map(|origin| (origin.client.to_owned(), origin.serial)).collect();
+            let clients: BTreeSet<_> = holders.iter().map(|(client, _)| client.as_str()).collect();
+            let is_new = |client: &&str| {
+                **client != **core.mint.client() && !survey.boards.contains_key(*client)
+            };
+            let new = clients
+                .iter()
+                .copied()
+                .filter(is_new)
+                .take(MAX_BOARDS - survey.boards.len())
+                .collect();
+            survey.boards.extend(read(core, new).await);
+
+            frontier = Vec::new();
+            for (client, board) in
+                clients.iter().filter_map(|client| survey.boards.get_key_value(*client))
+            {
+                let is_reached = |note: &Note| {
+                    note.holds.iter().any(|serial| holders.contains(&(client.clone(), *serial)))
+                };
+                let reached = board
+                    .notes
+                    .iter()
+                    .filter(|note| Some(*note) > first.as_ref() && is_reached(note));
+                frontier.extend(reached.filter(|note| notes.insert(Arc::clone(note))).cloned());
+            }
+        }
+        Self { notes: notes.into_iter().collect(), ..survey }
+    }
+
+    pub(super) async fn of_all(core: &Core) -> Result<Self> {
+        env::runtime()?;
+        let (mut survey, start) = (Self::default(), Board::name(core.prefix(), ""));
+        let Some(boards) = core.backend().boards() else { return Ok(survey) };
+        let names = BTreeSet::from_iter(boards.names(&start).await?);
+        let boards =
+            read(core, names.iter().filter_map(|name| name.strip_prefix(&*start)).collect()).await;
+        let mut notes: Vec<_> = boards.into_values().flat_map(|board| board.notes).collect();
+        notes.sort();
+        survey.inspect(core, &notes).await;
+        Ok(Self { notes, ..survey })
+    }
+
+    /// Gives the keys that are new.
+    async fn inspect(&mut self, core: &Core, notes: &[Arc<Note>]) -> BTreeSet<Key> {
+        let mut keys = BTreeSet::new();
+        for key in notes.iter().flat_map(|note| &note.wants) {
+            if !self.locks.contains_key(key) && self.locks.len() + keys.len() < MAX_KEYS {
+                keys.insert(key.clone());
+            }
+        }
+        let locks = join_all(keys.iter().map(|key| core.backend().inspect(key))).await;
+        let locks =
+            locks.into_iter().map(|lock| lock.ok().flatten().unwrap_or_else(LockInfo::free));
+        self.locks.extend(keys.iter().cloned().zip(locks));
+        keys
+    }
+
+    /// About how many requests' worth of work it gave the server.
+    pub(super) fn cost(&self) -> usize {
+        let entries = |lock: &LockInfo| lock.holders().len() + lock.queue().len();
+        self.locks.values().map(|lock| 1 + entries(lock) / 8).sum::<usize>() + self.boards.len() / 8
+    }
+}
+
+/// A board that is missing or cannot be read is empty, with version 0.
+pub(super) async fn read(core: &Core, clients: Vec<&str>) -> BTreeMap<String, Board> {
+    let Some(boards) = core.backend().boards() else { return BTreeMap::new() };
+    let texts =
+        join_all(clients.iter().map(|client| boards.read(&Board::name(core.prefix(), client))))
+            .await;
+    let parse = |text: Result<Option<String>>| Board::parse(&text.ok()??);
+    clients
+        .into_iter()
+        .map(str::to_owned)
+        .zip(texts.into_iter().map(|text| parse(text).unwrap_or_default()))
+        .collect()
+}
