@@ -214,6 +214,7 @@ fn lock(
     set("retry", options.retry.as_ref().map(time));
     set("max_hold", options.max_hold.as_ref().map(time));
     set("min_hold", options.min_hold.as_ref().map(time));
+    set("label", options.label.as_ref().map(|label| code!(&(#label))));
     set("renew", expression(&options.renew));
     set("permits", expression(&options.permits));
     set("segments", expression(&options.segments));

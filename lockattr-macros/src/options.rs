@@ -8,9 +8,10 @@ use syn::parse::{Parse, ParseStream};
 use syn::{Error, Expr, ExprLit, Ident, Lit, LitStr, Path, Result, Token};
 
 use crate::keys::{self, Source};
+use crate::template::{self, Piece};
 use crate::{duration, suggest};
 
-const NAMES: [&str; 22] = [
+const NAMES: [&str; 23] = [
     "key",
     "keys",
     "ttl",
@@ -32,6 +33,7 @@ const NAMES: [&str; 22] = [
     "blocking",
     "release",
     "order",
+    "label",
     "crate",
 ];
 
@@ -67,6 +69,7 @@ pub(crate) struct Options {
     pub(crate) batched: bool,
     pub(crate) permits: Option<Expr>,
     pub(crate) segments: Option<Expr>,
+    pub(crate) label: Option<Expr>,
     pub(crate) when: Option<Expr>,
     pub(crate) client: Option<Expr>,
     pub(crate) guard: Option<Ident>,
@@ -153,6 +156,7 @@ impl Options {
             "renew" => self.renew = Some(code(value, "renew = false")?),
             "permits" => self.permits = Some(code(value, "permits = 3")?),
             "segments" => self.segments = Some(code(value, "segments = 0..5")?),
+            "label" => self.label = Some(label(value)?),
             "when" => self.when = Some(code(value, "when = qty > 0")?),
             "client" => self.client = Some(code(value, "client = self.locks")?),
             "on_error" => self.on_error = Some(code(value, "on_error = |error| None")?),
@@ -270,6 +274,20 @@ fn code(value: Expr, example: &str) -> Result<Expr> {
         Some(text) => Err(Error::new(
             text.span(),
             format!("expected Rust code, not a string, as in `{example}`"),
+        )),
+        None => Ok(value),
+    }
+}
+
+fn label(value: Expr) -> Result<Expr> {
+    let is_template = |text: &LitStr| {
+        template::parse(&text.value())
+            .is_ok_and(|pieces| pieces.iter().any(|piece| matches!(piece, Piece::Value(_))))
+    };
+    match string(&value).filter(is_template) {
+        Some(text) => Err(Error::new(
+            text.span(),
+            "a `label` is no template: write an expression, as in `label = request.id`",
         )),
         None => Ok(value),
     }

@@ -39,10 +39,12 @@ pub mod __private;
 
 #[cfg(feature = "testing")]
 pub use api::testing;
+#[doc(hidden)]
+pub use api::tool as __tool;
 pub use api::{Client, ClientBuilder, Guard, Lock, init};
 pub use backend::Protocol;
 pub use lease::{Lease, Retained};
 #[doc = include_str!("api/attribute.md")]
 pub use lockattr_macros::distributed_lock;
 pub use types::error::{ErrorKind, LockError};
-pub use types::info::{Holder, LockInfo};
+pub use types::info::{Holder, LockInfo, Waiter};

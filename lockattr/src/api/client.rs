@@ -140,18 +140,29 @@ impl Client {
     ///
     /// `Unavailable` or `Config`.
     pub async fn list(&self) -> Result<Vec<LockInfo>, LockError> {
+        self.list_some("", |_| true).await
+    }
+
+    pub(super) async fn list_some(
+        &self,
+        start: &str,
+        is_wanted: impl Fn(&str) -> bool,
+    ) -> Result<Vec<LockInfo>> {
         env::runtime()?;
-        let mut keys = retry::once(|| self.core.backend().keys()).await?;
+        let start = [self.core.prefix().as_str(), start].concat();
+        let mut keys = retry::once(|| self.core.backend().keys(&start)).await?;
         keys.sort_unstable();
         keys.dedup();
         let names: Vec<String> = keys
             .iter()
             .map(|key| self.core.prefix().short(key).to_owned())
-            .filter(|name| self.core.prefix().full(name).is_ok())
+            .filter(|name| is_wanted(name) && self.core.prefix().full(name).is_ok())
             .collect();
         let found: Vec<_> =
             stream::iter(names).map(|name| self.inspect(name)).buffered(256).try_collect().await?;
-        Ok(found.into_iter().flatten().collect())
+        // Data can start as a lock does.
+        let is_lock = |info: &LockInfo| info.holders.iter().all(|holder| holder.token().is_some());
+        Ok(found.into_iter().flatten().filter(is_lock).collect())
     }
 
     /// Takes `key` from its holders and gives it to the next waiter. False if nobody held it.
@@ -163,12 +174,36 @@ impl Client {
     /// `InvalidInput` if the key holds data or another library's lock, which is left alone.
     /// After `Unavailable`, inspect before you try again: a repeat could remove the next holder.
     pub async fn force_release(&self, key: impl AsRef<str>) -> Result<bool, LockError> {
-        let key = key.as_ref();
+        self.force(key.as_ref(), None).await
+    }
+
+    /// As [`force_release`](Self::force_release), for only the holder with this
+    /// [token](crate::Holder::token). False if that is not there, so it is safe to repeat.
+    ///
+    /// # Errors
+    ///
+    /// `Unavailable`, `Config`, or `InvalidInput` for a bad key.
+    pub async fn force_release_holder(
+        &self,
+        key: impl AsRef<str>,
+        token: impl AsRef<str>,
+    ) -> Result<bool, LockError> {
+        self.force(key.as_ref(), Some(token.as_ref())).await
+    }
+
+    async fn force(&self, key: &str, only: Option<&str>) -> Result<bool> {
         let full = self.core.prefix().full(key)?;
         // This request is never repeated, so the connection is tried first.
         let forcing = async {
-            self.inspect(key).await?;
-            self.core.backend().force_release(&full).await
+            let holders = self.inspect(key).await?.map(|info| info.holders).unwrap_or_default();
+            if only.is_some()
+                && !holders
+                    .iter()
+                    .any(|holder| holder.token() == only && holder.time_left().is_some())
+            {
+                return Ok(false);
+            }
+            self.core.backend().force_release(&full, only).await
         };
         let released = forcing.await.map_err(|error| error.for_key(key))?;
         if released {

@@ -12,6 +12,7 @@ use crate::lease::Lease;
 use crate::types::error::{LockError, Result};
 use crate::types::options::OnLoss;
 use crate::types::telemetry::Site;
+use crate::types::token;
 
 /// A lock that has not been taken yet, from [`Client::lock`] or [`Client::lock_all`].
 ///
@@ -111,6 +112,13 @@ impl Lock {
     /// `order = "batched"` does.
     pub fn batched(mut self) -> Self {
         self.options.batched = true;
+        self
+    }
+
+    /// Names this call to others, in `Busy`, [`Client::inspect`] and `lockctl`: a request's id, say.
+    /// Any text is safe. It is cut to 64 bytes.
+    pub fn label(mut self, label: impl fmt::Display) -> Self {
+        self.options.label = token::label(label);
         self
     }
 

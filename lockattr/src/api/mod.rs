@@ -9,6 +9,7 @@ mod guard;
 mod lock;
 #[cfg(feature = "testing")]
 pub mod testing;
+pub mod tool;
 
 pub use builder::ClientBuilder;
 pub use client::Client;

@@ -26,7 +26,7 @@ use crate::types::info::LockInfo;
 use crate::types::key::Key;
 use crate::types::options::{Limit, Terms, Wait};
 use crate::types::telemetry::Site;
-use crate::types::token::Token;
+use crate::types::token::{Label, Token};
 pub(crate) use open::{in_memory, open};
 pub(crate) use provider::Provider;
 pub use settings::Protocol;
@@ -40,7 +40,7 @@ pub(crate) struct Bid {
     pub(crate) key: Key,
     /// The token to try first. The grant may come with another.
     pub(crate) token: Token,
-    pub(crate) is_one_of_several: bool,
+    pub(crate) label: Label,
     /// The key may pass between this client's batched callers without a request.
     pub(crate) is_batched: bool,
     pub(crate) terms: Terms,
@@ -110,6 +110,20 @@ pub(crate) trait Owner: Send + Sync {
     fn revoked(&self, key: &Key);
 }
 
+/// Texts that clients leave for one another, and that expire.
+pub(crate) trait Boards: Send + Sync {
+    fn post(&self, name: &Key, text: &Arc<str>, ttl: Duration) -> Pending<()>;
+
+    /// Of versions that its servers disagree on, the last in byte order.
+    fn read(&self, name: &Key) -> Pending<Option<String>>;
+
+    /// The names that start with `start`, perhaps with repeats.
+    fn names(&self, start: &str) -> Pending<Vec<Key>>;
+}
+
+/// A server's name, and its settings as lines of `name:value`.
+pub(crate) type Description = (String, String);
+
 pub(crate) trait Backend: Send + Sync {
     /// Checks that a call with this limit can be served, from the current runtime.
     fn admit(&self, limit: Limit) -> Result<()>;
@@ -134,11 +148,16 @@ pub(crate) trait Backend: Send + Sync {
 
     fn inspect(&self, key: &Key) -> Pending<Option<LockInfo>>;
 
-    /// Removes the holders and serves the queue. Fails for a key that is not a lock.
-    fn force_release(&self, key: &Key) -> Pending<bool>;
+    /// Removes the holders, or only one, and serves the queue. Fails for a key that is not a lock.
+    fn force_release(&self, key: &Key, only: Option<&str>) -> Pending<bool>;
 
-    /// The keys under the client's prefix that hold a lock, perhaps with repeats.
-    fn keys(&self) -> Pending<Vec<Key>>;
+    /// The keys that start with `start` and hold a lock, perhaps with repeats.
+    fn keys(&self, start: &str) -> Pending<Vec<Key>>;
+
+    /// `None` if no other client shares its locks.
+    fn boards(&self) -> Option<&dyn Boards>;
+
+    fn describe(&self) -> Pending<Vec<Description>>;
 
     fn ping(self: Arc<Self>) -> Pending<()>;
 

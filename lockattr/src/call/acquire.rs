@@ -1,7 +1,10 @@
 //! Takes a call's keys within its `wait`, and starts the lease.
 
+use std::slice;
+
 use tokio::time::Instant;
 
+use super::deadlock::watched;
 use super::request::Request;
 use super::{reentry, segments, several};
 use crate::lease::{Keeper, Lease};
@@ -58,7 +61,9 @@ pub(super) async fn acquire(request: &Request) -> Result<(Keeper, Lease)> {
 pub(super) async fn first(request: &Request, key: &Key) -> Result<Taken> {
     let keeper = Keeper::new(&request.core.watchdog, request.policy, request.keys.len());
     let bid = request.bid(key, request.token(), keeper.hold().terms());
-    let grant = request.core.backend().clone().acquire(bid).await;
+    let grant =
+        watched(request, slice::from_ref(key), None, request.core.backend().clone().acquire(bid))
+            .await;
     let grant = grant.map_err(|error| error.for_key(request.short(key)))?;
     let lease = Lease::new(keeper.hold(), key.clone(), grant.claim.token().text.clone(), None);
     let has_waited = grant.has_waited;
@@ -68,7 +73,13 @@ pub(super) async fn first(request: &Request, key: &Key) -> Result<Taken> {
 
 async fn any(request: &Request) -> Result<Taken> {
     let keeper = Keeper::new(&request.core.watchdog, request.policy, 1);
-    let (index, grant) = segments::take_one(request, keeper.hold().terms()).await?;
+    let (index, grant) = watched(
+        request,
+        &request.keys,
+        None,
+        Box::pin(segments::take_one(request, keeper.hold().terms())),
+    )
+    .await?;
     let (key, segment) = (request.keys[index].clone(), request.segments.get(index).copied());
     let lease = Lease::new(keeper.hold(), key.clone(), grant.claim.token().text.clone(), segment);
     let has_waited = grant.has_waited;

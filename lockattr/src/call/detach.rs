@@ -16,6 +16,7 @@ use crate::lease::{Keeper, Lease};
 use crate::types::error::{ErrorKind, LockError, Result};
 use crate::types::options::{Limit, Terms};
 use crate::types::telemetry::Site;
+use crate::types::token;
 
 /// Of the lock at which those who resume one hold take turns. Without it they could each win some
 /// of its keys, or some of a quorum's servers, and none the whole.
@@ -56,6 +57,8 @@ pub(crate) async fn resume(core: Arc<Core>, handle: &str) -> Result<(Keeper, Lea
         (Some(ttl), Some(TURNSTILE.ttl * 2), renewed);
     (options.read, options.permits) =
         (limit == Limit::READ, (limit != Limit::READ).then_some(limit.0));
+    let label = handle.holdings.first().and_then(|(_, from)| token::origin(&from.text)?.label());
+    options.label = label.map(Arc::from);
     let request = options.check(Ok(core))?;
     let name = |error: LockError| request.refused(error.for_key(request.short(&request.keys[0])));
 

@@ -4,9 +4,11 @@
 //! `acquire` bids for the rest: through `several` for all of many, or `segments` for any one. `entry`
 //! then polls the body for as long as the lease holds, drops it, and releases. `blocking` and
 //! `finishing` are the two other ways to run a body, and `detach` moves a hold to another process.
+//! `deadlock` ends a wait that is part of a cycle.
 
 mod acquire;
 mod blocking;
+pub(crate) mod deadlock;
 mod detach;
 mod entry;
 mod finishing;
@@ -39,6 +41,7 @@ pub(crate) struct Core {
     mint: Arc<Mint>,
     defaults: Defaults,
     races: segments::Races,
+    detector: Arc<deadlock::Detector>,
     #[cfg(feature = "testing")]
     pub(crate) rehearsal: Option<Arc<Rehearsal>>,
 }
@@ -61,6 +64,7 @@ impl Core {
             mint,
             defaults,
             races: segments::Races::new(),
+            detector: Arc::default(),
             #[cfg(feature = "testing")]
             rehearsal: None,
         }

@@ -125,7 +125,12 @@ impl Frame {
 
     /// Keeps its locks held, and those of the calls above it.
     pub(super) fn retain_all(&self) -> Vec<Retained> {
-        self.chain().filter_map(|frame| frame.own.as_ref()).map(Lease::retain).collect()
+        self.leases().map(Lease::retain).collect()
+    }
+
+    /// One for each hold that it or a call above it has taken.
+    pub(super) fn leases(&self) -> impl Iterator<Item = &Lease> {
+        self.chain().filter_map(|frame| frame.own.as_ref())
     }
 
     fn chain(&self) -> impl Iterator<Item = &Self> {

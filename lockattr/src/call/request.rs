@@ -14,7 +14,7 @@ use crate::types::key::Key;
 use crate::types::options::{Limit, MAX_TTL, OnLoss, Policy, Terms, Wait, check_span};
 use crate::types::telemetry::Site;
 use crate::types::time::deadline_after;
-use crate::types::token::Token;
+use crate::types::token::{Label, Token};
 
 pub(crate) const MAX_KEYS: usize = 10_000;
 const MIN_TTL: Duration = Duration::from_millis(10);
@@ -23,6 +23,7 @@ const DEFAULT_RETRY: Duration = Duration::from_millis(100);
 #[derive(Clone)]
 pub(crate) struct Options {
     pub(crate) keys: Vec<String>,
+    pub(crate) label: Label,
     pub(crate) ttl: Option<Duration>,
     pub(crate) wait: Option<Duration>,
     pub(crate) retry: Duration,
@@ -42,6 +43,7 @@ pub(crate) struct Request {
     pub(super) keys: Vec<Key>,
     /// Empty, or the number of each key, of which one is wanted.
     pub(super) segments: Vec<u32>,
+    label: Label,
     pub(super) began: Instant,
     pub(super) wait: Wait,
     pub(super) retry: Duration,
@@ -64,7 +66,7 @@ impl Request {
     }
 
     pub(super) fn token(&self) -> Token {
-        self.core.mint.token(self.policy.site.function)
+        self.core.mint.token(self.policy.site.function, &self.label)
     }
 
     pub(super) fn short<'a>(&self, key: &'a str) -> &'a str {
@@ -76,7 +78,7 @@ impl Request {
         Bid {
             key: key.clone(),
             token,
-            is_one_of_several: self.keys.len() > 1 && self.segments.is_empty(),
+            label: self.label.clone(),
             is_batched: self.is_batched,
             terms,
             site,
@@ -109,6 +111,7 @@ impl Options {
         };
         Self {
             keys,
+            label: None,
             ttl: None,
             wait: None,
             retry: DEFAULT_RETRY,
@@ -160,11 +163,12 @@ impl Options {
             && policy.limit == Limit::EXCLUSIVE
             && keys.len() == 1
             && segments.is_empty();
-        let Self { retry, cooldown, .. } = *self;
+        let (label, retry, cooldown) = (self.label.clone(), self.retry, self.cooldown);
         Ok(move |core| Request {
             core,
             keys,
             segments,
+            label,
             began,
             wait,
             retry,

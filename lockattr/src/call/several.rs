@@ -11,6 +11,7 @@ use futures_util::stream::{FuturesOrdered, StreamExt};
 use tokio::time::Instant;
 
 use super::acquire::{Taken, first};
+use super::deadlock::watched;
 use super::request::Request;
 use crate::backend::{Bid, Grant, Parting, Pending};
 use crate::types::error::{ErrorKind, LockError, Result};
@@ -29,7 +30,7 @@ struct Progress<'a> {
     request: &'a Request,
     taken: Taken,
     rest: &'a [Key],
-    /// The keys share it for as long as they can.
+    /// The keys share it until one has to wait, since it tells since when they are held.
     token: Token,
     delayed_by: Option<Key>,
 }
@@ -40,8 +41,9 @@ pub(super) async fn take_all(request: &Request) -> Result<Taken> {
         .split_first()
         .ok_or_else(|| LockError::invalid("the list of keys is empty"))?;
     let taken = first(request, key).await?;
-    let (token, delayed_by) =
-        (Token::from_text(taken.lease.token()), taken.has_waited.then(|| key.clone()));
+    let token =
+        if taken.has_waited { request.token() } else { Token::from_text(taken.lease.token()) };
+    let delayed_by = taken.has_waited.then(|| key.clone());
     let mut progress = Progress { request, taken, rest, token, delayed_by };
     match progress.take_rest().await {
         Ok(()) => Ok(progress.taken),
@@ -67,7 +69,9 @@ impl Progress<'_> {
                 },
             };
             if must_wait {
-                let grant = self.bid(&self.rest[0], self.request.wait).await;
+                let bid = self.bid(&self.rest[0], self.request.wait);
+                let grant =
+                    watched(self.request, &self.rest[..1], Some(&self.taken.lease), bid).await;
                 self.keep(grant)?;
             }
             size = (2 * (before - self.rest.len())).min(WAVE);
@@ -109,6 +113,7 @@ impl Progress<'_> {
         let grant = grant.map_err(|error| error.for_key(self.request.short(key)))?;
         if grant.has_waited {
             (self.delayed_by, self.taken.has_waited) = (Some(key.clone()), true);
+            self.token = self.request.token();
         }
         self.taken.keeper.add(key.clone(), grant);
         self.rest = &self.rest[1..];

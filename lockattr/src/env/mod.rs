@@ -5,7 +5,7 @@
 //! block or panic: `courier` carries events and wake-ups off it. `exit` makes an ending runtime wait
 //! for its last releases.
 //!
-//! `system` is the only source of background tasks, sockets, identity and randomness. The simulator
+//! `system` is the only source of background tasks, sockets, identity, randomness and the date. The simulator
 //! builds the library over another one.
 
 mod apart;
@@ -25,7 +25,9 @@ use crate::types::token::Identity;
 pub(crate) use apart::Apart;
 pub(crate) use courier::{report, shielded, wake};
 pub(crate) use exit::{Errand, await_errands, watch_runtime};
-pub(crate) use system::{RuntimeId, connect, is_background, random, runtime_id, spawn};
+pub(crate) use system::{
+    RuntimeId, connect, is_background, random, runtime_id, spawn, unix_millis,
+};
 
 pub(crate) fn runtime() -> Result<Handle> {
     Handle::try_current()
@@ -54,7 +56,7 @@ pub(crate) fn block_on<T: Send + 'static>(
 
 pub(crate) fn identity() -> Identity {
     let (client, process, host) = system::identity();
-    Identity { client: format!("{client:032x}"), process, host }
+    Identity { client: format!("{client:032x}"), process, host, clock: unix_millis }
 }
 
 /// Three quarters to all of `span`, so that rivals drift apart and none sleeps longer than it was told.

@@ -4,7 +4,7 @@ use std::cell::Cell;
 use std::io;
 use std::net::SocketAddr;
 use std::task::{Poll, Waker};
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use futures_util::stream::{FuturesUnordered, StreamExt};
 use once_cell::sync::OnceCell;
@@ -13,7 +13,7 @@ use tokio::net::{TcpStream, lookup_host};
 use tokio::runtime::{Builder, Handle};
 use tokio::time::Instant;
 
-use crate::types::time::timeout_at;
+use crate::types::time::{millis, timeout_at};
 pub(crate) use tokio::runtime::Id as RuntimeId;
 
 /// Whether there are other threads to hand work to, and to wait for.
@@ -103,6 +103,10 @@ async fn first_to_answer(addresses: impl Iterator<Item = SocketAddr>) -> io::Res
 pub(crate) fn identity() -> (u128, u32, String) {
     let host = hostname::get().unwrap_or_default().to_string_lossy().into_owned();
     (uuid::Uuid::new_v4().as_u128(), std::process::id(), host)
+}
+
+pub(crate) fn unix_millis() -> u64 {
+    SystemTime::UNIX_EPOCH.elapsed().map_or(0, millis)
 }
 
 pub(crate) fn random() -> u32 {

@@ -52,6 +52,10 @@ impl Hold {
         locked(&self.inner).0.terms()
     }
 
+    pub(crate) fn time_left(&self) -> Option<Duration> {
+        Some(locked(&self.inner).0.until()? - Instant::now())
+    }
+
     pub(crate) fn has_key(&self, key: &str) -> bool {
         locked(&self.inner).0.slot_of(key).is_some()
     }

@@ -108,6 +108,10 @@ impl State {
         Terms { ttl: self.policy.ttl, limit: self.policy.limit, renewed: self.is_renewed }
     }
 
+    pub(super) fn until(&self) -> Option<Instant> {
+        self.until
+    }
+
     pub(super) fn keys(&self) -> impl Iterator<Item = &Key> {
         self.slots.iter().map(|slot| &slot.key)
     }

@@ -4,11 +4,14 @@ use std::sync::Arc;
 use std::time::Duration;
 use std::{fmt, io};
 
+const CYCLE: &str = "this wait was ended to break a deadlock";
+
 /// Why a call failed. "The body" is that of the call that raised the error, not of its callers.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum ErrorKind {
-    /// Someone else held the lock for all of `wait`. The body did not start.
+    /// Someone else held the lock for all of `wait`, or would have: see [`LockError::cycle`]. The body
+    /// did not start.
     Busy,
     /// Redis did not answer, or too few replicas or servers did. The body did not start.
     Unavailable,
@@ -42,6 +45,7 @@ struct Details {
     kind: ErrorKind,
     key: Option<String>,
     cause: String,
+    cycle: Option<Box<[String]>>,
     in_doubt: bool,
     is_key_hidden: bool,
 }
@@ -61,9 +65,23 @@ impl LockError {
         self.0.key.as_deref()
     }
 
+    /// For a `Busy` that came early, to end a deadlock between calls: the keys of that cycle. The
+    /// first is the one that this call waited for, and each one's holder waited for the next.
+    #[must_use]
+    pub fn cycle(&self) -> Option<&[String]> {
+        self.0.cycle.as_deref()
+    }
+
     pub(crate) fn new(kind: ErrorKind, cause: impl Into<String>) -> Self {
         let cause = cause.into();
-        Self(Arc::new(Details { kind, key: None, cause, in_doubt: false, is_key_hidden: false }))
+        Self(Arc::new(Details {
+            kind,
+            key: None,
+            cause,
+            cycle: None,
+            in_doubt: false,
+            is_key_hidden: false,
+        }))
     }
 
     pub(crate) fn config(cause: impl Into<String>) -> Self {
@@ -95,7 +113,11 @@ impl LockError {
 
     /// The error as an event may show it.
     pub(super) fn shown(&self) -> Self {
-        if self.0.is_key_hidden { self.retold() } else { self.clone() }
+        match (self.0.is_key_hidden, self.cycle()) {
+            (false, _) => self.clone(),
+            (true, None) => self.retold(),
+            (true, Some(_)) => Self::new(self.kind(), CYCLE),
+        }
     }
 
     /// The same failure, for a caller whose own request it was not.
@@ -111,6 +133,13 @@ impl LockError {
     /// The key came free too late in the `wait` for the requests that had to follow.
     pub(crate) fn delayed(waited: Duration) -> Self {
         Self::busy("others for most of the wait", Some(waited))
+    }
+
+    pub(crate) fn in_cycle(keys: Vec<String>, story: &str) -> Self {
+        let mut error = Self::new(ErrorKind::Busy, format!("{CYCLE}: {story}"));
+        let details = Arc::make_mut(&mut error.0);
+        (details.key, details.cycle) = (keys.first().cloned(), Some(keys.into()));
+        error
     }
 
     pub(crate) fn too_long(max_hold: Duration) -> Self {

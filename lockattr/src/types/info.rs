@@ -4,7 +4,10 @@ use std::fmt;
 use std::time::Duration;
 
 use super::options::{Limit, Terms};
-use super::token::{self, Token};
+use super::token::{self, Stamp, Token};
+
+/// How many waiters a snapshot names.
+pub(crate) const QUEUE_SHOWN: usize = 100;
 
 /// A snapshot of one lock, from [`Client::inspect`](crate::Client::inspect).
 #[derive(Clone, Debug)]
@@ -12,9 +15,14 @@ pub struct LockInfo {
     pub(crate) key: String,
     pub(crate) holders: Vec<Holder>,
     pub(crate) waiters: usize,
+    pub(crate) queue: Vec<Waiter>,
 }
 
 impl LockInfo {
+    pub(crate) fn free() -> Self {
+        Self { key: String::new(), holders: Vec::new(), waiters: 0, queue: Vec::new() }
+    }
+
     /// The key, without the client's prefix.
     #[must_use]
     pub fn key(&self) -> &str {
@@ -38,14 +46,23 @@ impl LockInfo {
     pub fn waiters(&self) -> usize {
         self.waiters
     }
+
+    /// The first 100 in the server's queue, in order.
+    #[must_use]
+    pub fn queue(&self) -> &[Waiter] {
+        &self.queue
+    }
 }
 
-/// One holder of a lock. Its `Display` says who it is.
+/// One holder of a lock. Its `Display` says who it is, and for how long.
 #[derive(Clone, Debug)]
 pub struct Holder {
     pub(crate) token: Option<String>,
     pub(crate) time_left: Option<Duration>,
     pub(crate) limit: Limit,
+    pub(crate) held_for: Option<Duration>,
+    label: Option<String>,
+    function: Option<String>,
 }
 
 impl Holder {
@@ -71,7 +88,20 @@ impl Holder {
     /// The path of the annotated function, where the attribute took the lock.
     #[must_use]
     pub fn function(&self) -> Option<&str> {
-        self.origin().map(|origin| origin.function).filter(|function| !function.is_empty())
+        self.function.as_deref().filter(|function| !function.is_empty())
+    }
+
+    /// The call's `label`, if it gave one.
+    #[must_use]
+    pub fn label(&self) -> Option<&str> {
+        self.label.as_deref().filter(|label| !label.is_empty())
+    }
+
+    /// How long it has held the key. It can be off by as much as its host's clock is from this
+    /// one's. `None` where it is unknown, as for an older release or another library.
+    #[must_use]
+    pub fn held_for(&self) -> Option<Duration> {
+        self.held_for
     }
 
     /// Until this lease ends, if it is not renewed. `None` for a key without an expiry.
@@ -88,7 +118,43 @@ impl Holder {
 
     /// One that has just been granted its key.
     pub(crate) fn of(token: &Token, terms: Terms) -> Self {
-        Self { token: Some(token.text.to_string()), time_left: Some(terms.ttl), limit: terms.limit }
+        Self::new(Some(&token.text), Some(terms.ttl), terms.limit)
+    }
+
+    pub(crate) fn new(token: Option<&str>, time_left: Option<Duration>, limit: Limit) -> Self {
+        let origin = token.and_then(token::origin);
+        let (label, function) =
+            origin.map(|origin| (origin.label(), origin.function.into())).unzip();
+        Self {
+            token: token.map(str::to_owned),
+            time_left,
+            limit,
+            held_for: None,
+            label: label.flatten(),
+            function,
+        }
+    }
+
+    /// As a server reports it at the Unix time `now`: its token, then a space and its remark if it has one.
+    pub(crate) fn reported(
+        text: &str,
+        time_left: Option<Duration>,
+        limit: Limit,
+        now: u64,
+    ) -> Self {
+        let (token, remark) = text.split_once(' ').unwrap_or((text, ""));
+        let mut holder = Self::new(Some(token).filter(|token| !token.is_empty()), time_left, limit);
+        if let [held_for, label, function] = remark.split(',').collect::<Vec<_>>()[..] {
+            (holder.label, holder.function) =
+                (Some(token::unescape(label)), Some(token::unescape(function)));
+            holder.held_for = held_for.parse().ok().map(Duration::from_millis);
+        } else {
+            holder.held_for = holder.origin().and_then(|origin| match origin.stamp? {
+                Stamp::Since(since) => Some(Duration::from_millis(now.saturating_sub(since))),
+                Stamp::Queued(ttl) => Some(ttl.saturating_sub(time_left?)),
+            });
+        }
+        holder
     }
 
     /// It has no owner and no expiry, so it will never come free.
@@ -96,7 +162,7 @@ impl Holder {
         self.token.is_none() && self.time_left.is_none()
     }
 
-    fn origin(&self) -> Option<token::Origin<'_>> {
+    pub(crate) fn origin(&self) -> Option<token::Origin<'_>> {
         token::origin(self.token()?)
     }
 }
@@ -108,7 +174,9 @@ impl fmt::Display for Holder {
         }
         match (self.origin(), self.token(), self.time_left) {
             (Some(origin), ..) => {
-                write!(f, "process {} on {}", origin.process, origin.host.escape_debug())
+                write!(f, "process {} on {}", origin.process, origin.host.escape_debug())?;
+                self.label().map_or(Ok(()), |label| write!(f, " as {label:?}"))?;
+                self.held_for.map_or(Ok(()), |held_for| write!(f, " for {held_for:.1?}"))
             }
             (None, _, None) => {
                 f.write_str("a value with no expiry, which looks like data and not a lock")
@@ -116,5 +184,45 @@ impl fmt::Display for Holder {
             (None, Some(owner), _) => write!(f, "Redisson owner {}", owner.escape_debug()),
             (None, None, _) => f.write_str("another library's lock, or data"),
         }
+    }
+}
+
+/// One who waits for a lock. Its `Display` says who it is.
+#[derive(Clone, Debug)]
+pub struct Waiter(pub(crate) Holder);
+
+impl Waiter {
+    pub(crate) fn new(token: &str, limit: Limit) -> Self {
+        Self(Holder::new(Some(token), None, limit))
+    }
+
+    /// The waiter's host name.
+    #[must_use]
+    pub fn host(&self) -> Option<&str> {
+        self.0.host()
+    }
+
+    /// The waiter's process id.
+    #[must_use]
+    pub fn process(&self) -> Option<u32> {
+        self.0.process()
+    }
+
+    /// The path of the annotated function, where the attribute asked for the lock.
+    #[must_use]
+    pub fn function(&self) -> Option<&str> {
+        self.0.function()
+    }
+
+    /// The call's `label`, if it gave one.
+    #[must_use]
+    pub fn label(&self) -> Option<&str> {
+        self.0.label()
+    }
+}
+
+impl fmt::Display for Waiter {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.fmt(f)
     }
 }

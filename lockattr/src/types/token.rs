@@ -1,17 +1,41 @@
-//! Owner tokens: `lockattr1:<client>:<serial>:<process>:<host>:<function>`.
+//! Owner tokens: `lockattr1:<client>:<serial>,<stamp>[,<label>]:<process>:<host>:<function>`.
 //!
-//! A token is unique through its first three fields. The rest tells rivals who holds the lock.
+//! A token is unique through its client and serial. The rest tells rivals who holds the lock, and
+//! since when. An older release's has no stamp.
 
-use std::fmt::Write;
+use std::fmt::{self, Write};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::Duration;
+
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_decode_str, utf8_percent_encode};
+
+use super::time::millis;
 
 const MARKER: &str = "lockattr1:";
+
+/// The queue's format needs tokens without spaces, and no longer than this.
+const MAX_BYTES: usize = 398;
+const MAX_LABEL_BYTES: usize = 64;
+
+const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'_').remove(b'.').remove(b'/');
 
 #[derive(Clone)]
 pub(crate) struct Token {
     pub(crate) text: Arc<str>,
     pub(crate) serial: u64,
+}
+
+/// A user's words for one call.
+pub(crate) type Label = Option<Arc<str>>;
+
+/// What tells how long a token has held its key.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Stamp {
+    /// It was granted at once, at this many ms of the Unix time.
+    Since(u64),
+    /// It was made for a queue. What is gone of this `ttl` tells, until a remark does.
+    Queued(Duration),
 }
 
 /// Who a client is.
@@ -20,12 +44,15 @@ pub(crate) struct Identity {
     pub(crate) client: String,
     pub(crate) process: u32,
     pub(crate) host: String,
+    /// The Unix time, in ms.
+    pub(crate) clock: fn() -> u64,
 }
 
 /// One client's source of tokens.
 pub(crate) struct Mint {
     client: Arc<str>,
     origin: String,
+    clock: fn() -> u64,
     next: AtomicU64,
 }
 
@@ -33,51 +60,133 @@ impl Mint {
     pub(crate) fn new(identity: Identity) -> Self {
         let mut origin = format!("{}:", identity.process);
         push_word(&mut origin, &identity.host.replace(':', "?"), 64);
-        Self { client: identity.client.into(), origin, next: AtomicU64::new(1) }
+        Self {
+            client: identity.client.into(),
+            origin,
+            clock: identity.clock,
+            next: AtomicU64::new(1),
+        }
     }
 
     pub(crate) fn client(&self) -> &Arc<str> {
         &self.client
     }
 
-    pub(crate) fn token(&self, function: &str) -> Token {
+    /// For an attempt that is made now.
+    pub(crate) fn token(&self, function: &str, label: &Label) -> Token {
+        self.stamped(format_args!("{}", (self.clock)()), function, label)
+    }
+
+    pub(crate) fn token_to_queue(&self, ttl: Duration, function: &str, label: &Label) -> Token {
+        self.stamped(format_args!("+{}", millis(ttl)), function, label)
+    }
+
+    fn stamped(&self, stamp: fmt::Arguments<'_>, function: &str, label: &Label) -> Token {
         let serial = self.next.fetch_add(1, Ordering::Relaxed);
-        let mut text = String::with_capacity(80 + self.origin.len() + function.len());
-        let _ = write!(text, "{MARKER}{}:{serial}:{}:", self.client, self.origin);
-        push_word(&mut text, function, 200);
+        let mut text = String::with_capacity(96 + self.origin.len() + function.len());
+        let _ = write!(text, "{MARKER}{}:{serial},{stamp}", self.client);
+        if let Some(label) = label {
+            let _ = write!(text, ",{}", escape(label));
+        }
+        text.extend([":", &self.origin, ":"]);
+        let room = MAX_BYTES.saturating_sub(text.len()).min(200);
+        push_word(&mut text, function, room);
         Token { text: text.into(), serial }
     }
 }
 
-/// The last `limit` characters. The queue's format needs tokens without spaces, under 400 bytes.
+/// The last `limit` characters.
 fn push_word(text: &mut String, word: &str, limit: usize) {
     let tail = word.bytes().skip(word.len().saturating_sub(limit));
     text.extend(tail.map(|byte| if byte.is_ascii_graphic() { char::from(byte) } else { '?' }));
 }
 
+/// As one word, with none of the marks that any stored format splits at.
+pub(crate) fn escape(text: &str) -> impl fmt::Display {
+    utf8_percent_encode(text, ESCAPED)
+}
+
+pub(crate) fn unescape(word: &str) -> String {
+    percent_decode_str(word).decode_utf8_lossy().into_owned()
+}
+
+pub(crate) fn label(value: impl fmt::Display) -> Label {
+    let mut text = String::new();
+    let _ = write!(text, "{value}");
+    let cut = (1..=MAX_LABEL_BYTES.min(text.len())).rev().find_map(|end| text.get(..end));
+    cut.map(Arc::from)
+}
+
 impl Token {
     /// Any token's text, with the serial that it has if it is one of ours.
     pub(crate) fn from_text(text: &str) -> Self {
-        let field = text.strip_prefix(MARKER).and_then(|fields| fields.split([':', ',']).nth(1));
-        Self {
-            text: text.into(),
-            serial: field.and_then(|serial| serial.parse().ok()).unwrap_or(0),
-        }
+        Self { text: text.into(), serial: origin(text).map_or(0, |origin| origin.serial) }
     }
 }
 
 pub(crate) struct Origin<'a> {
+    pub(crate) client: &'a str,
+    pub(crate) serial: u64,
+    pub(crate) stamp: Option<Stamp>,
+    label: Option<&'a str>,
     pub(crate) process: u32,
     pub(crate) host: &'a str,
     pub(crate) function: &'a str,
 }
 
+impl Origin<'_> {
+    pub(crate) fn label(&self) -> Option<String> {
+        self.label.map(unescape)
+    }
+}
+
 /// Who made a token, if it is one of ours.
 pub(crate) fn origin(token: &str) -> Option<Origin<'_>> {
-    let mut fields = token.strip_prefix(MARKER)?.splitn(5, ':').skip(2);
+    let mut fields = token.strip_prefix(MARKER)?.splitn(5, ':');
+    let (client, mut parts) = (fields.next()?, fields.next()?.split(','));
+    let serial = parts.next()?;
+    let stamp = parts.next().and_then(|stamp| match stamp.strip_prefix('+') {
+        // Its key is being kept, for a time that has nothing to do with its `ttl`.
+        Some(_) if serial.starts_with('0') => None,
+        Some(ttl) => Some(Stamp::Queued(Duration::from_millis(ttl.parse().ok()?))),
+        None => Some(Stamp::Since(stamp.parse().ok()?)),
+    });
     Some(Origin {
+        client,
+        serial: serial.parse().ok()?,
+        stamp,
+        label: parts.next(),
         process: fields.next()?.parse().ok()?,
         host: fields.next()?,
         function: fields.next()?,
     })
+}
+
+/// What a holder adds to a token that does not describe it: `<ms held>,<label>,<function>`.
+pub(crate) fn remark(held_for: Duration, label: &Label, function: &str) -> String {
+    format!(
+        "{},{},{}",
+        held_for.as_millis(),
+        escape(label.as_deref().unwrap_or_default()),
+        escape(function)
+    )
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_longest_token_fits_the_queue_and_keeps_its_label() {
+        let (client, host, clock) = ("f".repeat(32), "h: ".repeat(99), || u64::MAX);
+        let mint = Mint::new(Identity { client, process: u32::MAX, host, clock });
+        mint.next.store(u64::MAX - 1, Ordering::Relaxed);
+        let token = mint.token(&"shop::".repeat(99), &label(format!("{}é", ": ,".repeat(21))));
+        assert!(
+            token.text.len() <= MAX_BYTES && token.text.bytes().all(|byte| byte.is_ascii_graphic())
+        );
+        let origin = origin(&token.text).unwrap();
+        assert_eq!((origin.label(), origin.process), (Some(": ,".repeat(21)), u32::MAX));
+        assert!(origin.function.ends_with("shop::"));
+    }
 }

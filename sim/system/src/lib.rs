@@ -113,3 +113,7 @@ pub fn identity() -> (u128, u32, String) {
 pub fn random() -> u32 {
     RANDOM.with_borrow_mut(|random| random.u32(..))
 }
+
+pub fn unix_millis() -> u64 {
+    1_800_000_000_000 + turmoil::sim_elapsed().unwrap_or_default().as_millis() as u64
+}

@@ -3,6 +3,7 @@
 mod basics;
 mod batched;
 mod blocking;
+mod deadlocks;
 mod endings;
 mod kinds;
 mod operating;
@@ -113,6 +114,10 @@ const CASES: &[Case] = cases! {
         endings::an_inner_max_hold_stops_only_the_inner_body, endings::each_body_follows_its_own_on_lost,
         endings::a_kept_result_stands, blocking::threads_exclude_and_re_enter,
         blocking::a_loss_and_max_hold_show_in_the_result, blocking::it_works_inside_a_runtime,
+        deadlocks::the_wait_that_would_end_first_is_chosen, deadlocks::a_long_ring_loses_one_wait_and_those_behind_it_none,
+        deadlocks::the_earlier_of_several_keys_forms_an_edge, deadlocks::segments_deadlock_only_if_all_are_stuck,
+        deadlocks::edges_that_never_meet_are_no_deadlock, operating::any_label_is_shown_with_its_holder,
+        operating::held_for_counts_from_the_grant, operating::only_the_named_holder_is_removed,
         operating::busy_names_the_holder,
         operating::background_release;
     WakeUps: order::release_wakes_the_waiter, operating::force_release_wakes;
@@ -121,10 +126,12 @@ const CASES: &[Case] = cases! {
         order::arrival_order, order::releaser_does_not_barge, order::leavers_leave_the_queue,
         order::grant_crosses_departure, order::writer_is_not_passed, order::readers_enter_together,
         order::nested_read_passes_a_writer, order::cancelled_bodies_leave_the_order_alone,
-        batched::a_run_has_at_most_16_turns, batched::no_turn_starts_after_100_ms;
+        batched::a_run_has_at_most_16_turns, batched::no_turn_starts_after_100_ms,
+        deadlocks::a_queued_writer_holds_up_a_reader, operating::the_queue_names_the_first_hundred,
+        operating::a_turn_that_lasts_shows_its_own_label;
     Read: kinds::readers_share, kinds::each_reader_has_a_lease, reentry::upgrade_is_deadlock, reentry::reads_inside_a_writer;
     Permits: kinds::permits_bound_holders, kinds::smallest_limit_holds, reentry::reuses_a_permit,
-        outliving::a_resumed_permit_keeps_its_kind_and_fences_higher;
+        outliving::a_resumed_permit_keeps_its_kind_and_fences_higher, deadlocks::a_permit_that_will_come_free_is_no_deadlock;
     Fence: kinds::fences_rise, kinds::no_fence_after_a_loss, kinds::nested_fence_covers_inherited_keys,
         batched::each_turn_has_its_own_lease_and_fence, batched::a_lost_turn_passes_nothing_on,
         blocking::a_thread_draws_fences;
@@ -156,7 +163,7 @@ async fn conform(topology: Topology) {
         async move { checked.await.err().map(|_| name) }
     };
     let cases = CASES.iter().filter(|(_, needs, _)| needs.are_met_by(topology));
-    let outcomes: Vec<_> = stream::iter(cases).map(run).buffer_unordered(3).collect().await;
+    let outcomes: Vec<_> = stream::iter(cases).map(run).buffer_unordered(5).collect().await;
     let failed: Vec<_> = outcomes.into_iter().flatten().collect();
     assert!(failed.is_empty(), "failed on {topology:?}: {failed:?}");
 }

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use lockattr::{Client, ErrorKind, Protocol};
-use lockattr_tests::{Server, has_waiters, kind, ms};
+use lockattr_tests::{Server, eventually, has_waiters, kind, ms};
 
 #[tokio::test]
 async fn an_uncontended_lock_is_its_token_and_a_contended_one_still_a_string() {
@@ -89,4 +89,53 @@ async fn a_key_that_is_overwritten_is_lost_and_left_alone() {
     };
     assert_eq!(kind(server.client().lock("k").ttl(ms(900)).run(body).await), ErrorKind::Lost);
     assert_eq!(server.query::<i64>(&["PTTL", "k"]), -1);
+}
+
+#[tokio::test]
+async fn a_remark_and_a_board_of_format_1_are_read() {
+    let server = Server::start();
+    let client = server.client();
+    let record = "lockattr1 0 0 9999999999999 lockattr1:aa:1,+5000,old:7:h:f 9999999999999 1+1000,a%20b,g | .\n";
+    server.run(&["SET", "y", record, "PX", "600000"]);
+    let holder = client.inspect("y").await.unwrap().unwrap().holders()[0].clone();
+    assert_eq!((holder.label(), holder.function()), (Some("a b"), Some("g")));
+    assert!(holder.held_for() > Some(Duration::from_secs(50 * 365 * 86_400)));
+
+    // Its process waits for `x`. A board that no longer changes proves nothing.
+    let post = |version: u32| {
+        let board =
+            format!("lockattr-waits1 {version}\nlockattr1:aa:2,5:7:h:g {} 1 y=1 x", u64::MAX);
+        server.run(&["SET", "lockattr:waits:aa", &board, "PX", "600000"]);
+    };
+    let nested = |wait| client.lock("x").run(client.lock("y").wait(wait).run(async {}));
+    post(1);
+    assert_eq!(nested(ms(2500)).await.unwrap().unwrap_err().cycle(), None);
+    let (call, mut versions) = (tokio::spawn(nested(ms(600_000))), 2..);
+    eventually!("the wait is ended", {
+        post(versions.next().unwrap());
+        call.is_finished()
+    });
+    assert_eq!(call.await.unwrap().unwrap().unwrap_err().cycle().unwrap(), ["y", "x"]);
+}
+
+#[tokio::test]
+async fn only_a_long_wait_that_holds_something_is_posted() {
+    let server = Server::start();
+    let rights = "on >p ~app:* resetchannels +eval +evalsha +set +get +mget +del +getrange +setrange +append +pexpire +pttl +time";
+    server
+        .run(&["ACL", "SETUSER", "locks"].into_iter().chain(rights.split(' ')).collect::<Vec<_>>());
+    let client =
+        Client::builder(server.url()).credentials("locks", "p").prefix("app:").build().unwrap();
+    let _held = client.lock("y").acquire().await.unwrap();
+    let boards = || server.query::<Vec<String>>(&["KEYS", "app:lockattr:waits:*"]);
+    let alone = tokio::spawn(client.lock("y").wait(ms(900)).run(async {}));
+    eventually!("it gives up", {
+        assert!(boards().is_empty());
+        alone.is_finished()
+    });
+    let nested = tokio::spawn(client.lock("x").run(client.lock("y").wait_forever().run(async {})));
+    eventually!("it is posted", boards().len() == 1);
+    assert!((1..=2000).contains(&server.query::<i64>(&["PTTL", &boards()[0]])));
+    nested.abort();
+    eventually!("the board is gone", boards().is_empty());
 }

@@ -16,10 +16,10 @@ use futures_util::future::BoxFuture;
 use tokio::sync::Notify;
 use tokio::time::Instant;
 
-use super::{Abandoned, Backend, Bid, Claim, Grant, Owner, Parting, Pending};
+use super::{Abandoned, Backend, Bid, Boards, Claim, Description, Grant, Owner, Parting, Pending};
 use crate::env;
 use crate::types::error::{LockError, Result};
-use crate::types::info::LockInfo;
+use crate::types::info::{LockInfo, QUEUE_SHOWN};
 use crate::types::key::{Key, Prefix};
 use crate::types::locked;
 use crate::types::options::{Limit, Terms, Wait};
@@ -206,18 +206,33 @@ impl Backend for Memory {
             key: key.to_string(),
             holders: state.holders(now).collect(),
             waiters: state.waiters(),
+            queue: state.queue().take(QUEUE_SHOWN).collect(),
         });
         Box::pin(ready(Ok(Some(info).filter(|info| !info.holders.is_empty()))))
     }
 
-    fn force_release(&self, key: &Key) -> Pending<bool> {
-        let owners = self.change(key, |state, _| state.force());
+    fn force_release(&self, key: &Key, only: Option<&str>) -> Pending<bool> {
+        let owners = self.change(key, |state, _| state.force(only));
         owners.iter().flatten().filter_map(Weak::upgrade).for_each(|owner| owner.revoked(key));
         Box::pin(ready(Ok(!owners.is_empty())))
     }
 
-    fn keys(&self) -> Pending<Vec<Key>> {
-        Box::pin(ready(Ok(locked(&self.table).locks.keys().cloned().collect())))
+    fn keys(&self, start: &str) -> Pending<Vec<Key>> {
+        let table = locked(&self.table);
+        Box::pin(ready(Ok(table
+            .locks
+            .keys()
+            .filter(|key| key.starts_with(start))
+            .cloned()
+            .collect())))
+    }
+
+    fn boards(&self) -> Option<&dyn Boards> {
+        None
+    }
+
+    fn describe(&self) -> Pending<Vec<Description>> {
+        Box::pin(ready(Ok(Vec::new())))
     }
 
     fn ping(self: Arc<Self>) -> Pending<()> {

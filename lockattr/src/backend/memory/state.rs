@@ -12,7 +12,7 @@ use tokio::sync::Notify;
 use tokio::time::Instant;
 
 use crate::backend::Owner;
-use crate::types::info::Holder;
+use crate::types::info::{Holder, Waiter};
 use crate::types::options::{Limit, Terms};
 use crate::types::time::earliest;
 
@@ -35,6 +35,7 @@ pub(crate) struct State {
 pub(crate) struct Seat {
     token: Arc<str>,
     terms: Terms,
+    since: Option<Instant>,
     expiry: Option<Instant>,
     bell: Option<Arc<Notify>>,
     has_answered: bool,
@@ -51,16 +52,14 @@ pub(crate) enum Standing {
 impl Seat {
     /// Without a bell it does not wait.
     pub(crate) fn new(token: Arc<str>, terms: Terms, bell: Option<Arc<Notify>>) -> Self {
-        Self { token, terms, expiry: None, bell, has_answered: true, owner: None }
+        Self { token, terms, since: None, expiry: None, bell, has_answered: true, owner: None }
     }
 
     fn describe(&self, now: Instant) -> Holder {
         let time_left = self.expiry.map_or(self.terms.ttl, |expiry| expiry - now);
-        Holder {
-            token: Some(self.token.to_string()),
-            time_left: Some(time_left),
-            limit: self.terms.limit,
-        }
+        let mut holder = Holder::new(Some(&self.token), Some(time_left), self.terms.limit);
+        holder.held_for = self.since.map(|since| now - since);
+        holder
     }
 }
 
@@ -68,7 +67,7 @@ impl State {
     pub(crate) fn arrive(&mut self, id: u64, seat: Seat, now: Instant) {
         if self.queue.is_empty() && self.fits(seat.terms.limit) {
             let terms = seat.terms;
-            self.seat(id, seat);
+            self.seat(id, seat, now);
             self.extend(id, terms, now);
         } else if seat.bell.is_some() {
             self.queue.insert(id, seat);
@@ -115,7 +114,7 @@ impl State {
         let old = self.holders.iter().find(|(_, seat)| *seat.token == *from).map(|(old, _)| *old);
         let terms = seat.terms;
         old.and_then(|old| self.unseat(old)).is_some_and(|_| {
-            self.seat(id, seat);
+            self.seat(id, seat, now);
             self.extend(id, terms, now)
         })
     }
@@ -124,9 +123,11 @@ impl State {
         self.holders.get_mut(&id).map(|seat| seat.owner = Some(owner)).is_some()
     }
 
-    /// Removes every holder, and gives each one's owner.
-    pub(crate) fn force(&mut self) -> Vec<Option<Weak<dyn Owner>>> {
-        let ids: Vec<u64> = self.holders.keys().copied().collect();
+    /// Removes every holder, or only one, and gives each one's owner.
+    pub(crate) fn force(&mut self, only: Option<&str>) -> Vec<Option<Weak<dyn Owner>>> {
+        let chosen =
+            self.holders.iter().filter(|(_, seat)| only.is_none_or(|only| *seat.token == *only));
+        let ids: Vec<u64> = chosen.map(|(id, _)| *id).collect();
         ids.into_iter().filter_map(|id| self.unseat(id)).map(|seat| seat.owner).collect()
     }
 
@@ -149,7 +150,7 @@ impl State {
             seat.has_answered = false;
             self.to_wake.extend(seat.bell.take());
             self.uncollected.insert(id);
-            self.seat(id, seat);
+            self.seat(id, seat, now);
         }
         if self.roll_call.is_none()
             && let Some(&id) = self.uncollected.first()
@@ -179,6 +180,10 @@ impl State {
         self.holders.values().map(move |seat| seat.describe(now))
     }
 
+    pub(crate) fn queue(&self) -> impl Iterator<Item = Waiter> {
+        self.queue.values().map(|seat| Waiter::new(&seat.token, seat.terms.limit))
+    }
+
     pub(crate) fn waiters(&self) -> usize {
         self.queue.len()
     }
@@ -193,7 +198,8 @@ impl State {
         self.holders.len() < limit.0 as usize
     }
 
-    fn seat(&mut self, id: u64, seat: Seat) {
+    fn seat(&mut self, id: u64, mut seat: Seat, now: Instant) {
+        seat.since = Some(now);
         self.limits.insert((seat.terms.limit, id));
         self.holders.insert(id, seat);
     }

@@ -4,6 +4,7 @@
 //! independent native servers. Each request is one command or one call of a script in `scripts/`,
 //! whose arguments and replies `wire` writes and reads.
 
+mod boards;
 #[cfg(test)]
 mod model_test;
 mod native;

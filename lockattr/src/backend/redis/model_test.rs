@@ -249,7 +249,7 @@ impl Model {
                 self.exchange(client, &Batch { asks, is_complete: true, ..Batch::default() });
             }
             Step::Force => {
-                assert_eq!(self.lua::<bool>("force", &[]), !self.memory.force().is_empty());
+                assert_eq!(self.lua::<bool>("force", &[]), !self.memory.force(None).is_empty());
                 self.beliefs.clear();
             }
             Step::Pass { millis } => self.pass(millis, None),
@@ -281,6 +281,8 @@ impl Model {
         let arguments = [&*token.text, &millis(terms.ttl).to_string()];
         let held = if bulk {
             self.lua::<(bool,)>("renew_all", &arguments).0
+        } else if caller.is_multiple_of(2) {
+            self.lua("renew", &[arguments[0], arguments[1], "5,a%20label,f"])
         } else {
             self.lua("renew", &arguments)
         };
@@ -331,7 +333,9 @@ impl Model {
 
     fn compare(&mut self) {
         self.catch_up();
-        let (waiters, holders): (usize, Vec<Value>) = self.lua("inspect", &[]);
+        let (waiters, holders, queue): (usize, Vec<Value>, Vec<Value>) = self.lua("inspect", &[]);
+        let queue = queue.into_iter().map(|raw| Some(parse::<RawHolder>(raw).unwrap().0));
+        assert!(queue.eq(self.memory.queue().take(100).map(|waiter| waiter.0.token)));
         let serial = |token: &str| token.split(':').nth(2).unwrap().parse::<usize>().unwrap();
         let in_redis: BTreeSet<_> =
             holders.into_iter().map(|raw| parse::<RawHolder>(raw).unwrap()).collect();

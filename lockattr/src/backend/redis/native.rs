@@ -10,7 +10,7 @@ use super::transport::{Listener, Net, Plan, Request, Script};
 use super::{probe, wire};
 use crate::backend::remote::Lines;
 use crate::backend::remote::store::{Abilities, Batch, Holding, Report, Seized, Sent, Store};
-use crate::backend::{Pending, Settings};
+use crate::backend::{Boards, Description, Pending, Settings};
 use crate::types::error::LockError;
 use crate::types::info::LockInfo;
 use crate::types::key::{Key, Prefix};
@@ -144,19 +144,18 @@ impl Store for Native {
         wire::exchange(&self.net, request, batch)
     }
 
-    fn renew(&self, holding: &Holding, ttl: Duration) -> Pending<bool> {
+    fn renew(&self, holding: &Holding, ttl: Duration, remark: Option<&str>) -> Pending<bool> {
         let Holding { key, token, is_alone } = holding;
         // The bulk verbs read whole values, which is cheap only where no queue is likely.
-        let request = if *is_alone {
+        let request = if *is_alone && remark.is_none() {
             self.request("renew_all", key).mergeable()
         } else {
             self.request("renew", key)
         };
-        wire::send(
-            &self.net,
-            request.arg(&token.text).arg(millis(ttl)).replicated().urgent().patience(ttl / 8),
-            wire::STATUS,
-        )
+        let request = request.arg(&token.text).arg(millis(ttl));
+        let request =
+            remark.into_iter().fold(request, |request, remark| request.arg(remark.to_owned()));
+        wire::send(&self.net, request.replicated().urgent().patience(ttl / 8), wire::STATUS)
     }
 
     fn release(&self, holding: &Holding, keep: Duration) -> Pending<bool> {
@@ -187,14 +186,22 @@ impl Store for Native {
         wire::send(&self.net, self.request("force", key).even_if_abandoned(), wire::FORCED)
     }
 
-    fn keys(&self) -> Pending<Vec<Key>> {
-        let this = self.clone();
+    fn keys(&self, start: &str) -> Pending<Vec<Key>> {
+        let (this, start) = (self.clone(), start.to_owned());
         Box::pin(async move {
-            wire::lock_keys(&this.net, this.prefix.as_str(), "string", |key| {
-                this.request("is_lock", key)
+            wire::lock_keys(&this.net, &start, "string", |key| {
+                this.request("is_lock", key).mergeable()
             })
             .await
         })
+    }
+
+    fn boards(&self) -> &dyn Boards {
+        &self.net
+    }
+
+    fn describe(&self) -> Pending<Vec<Description>> {
+        Box::pin(self.net.clone().describe())
     }
 
     fn is_deaf(&self) -> bool {

@@ -7,7 +7,7 @@ use super::transport::{Net, Plan, Request, Script};
 use super::{probe, wire};
 use crate::backend::remote::Lines;
 use crate::backend::remote::store::{Abilities, Batch, Holding, Report, Seized, Sent, Store};
-use crate::backend::{Pending, Settings};
+use crate::backend::{Boards, Description, Pending, Settings};
 use crate::types::error::{LockError, Result};
 use crate::types::info::LockInfo;
 use crate::types::key::{Key, Prefix};
@@ -87,7 +87,7 @@ impl Store for Redisson {
         wire::exchange(&self.net, request, batch)
     }
 
-    fn renew(&self, holding: &Holding, ttl: Duration) -> Pending<bool> {
+    fn renew(&self, holding: &Holding, ttl: Duration, _remark: Option<&str>) -> Pending<bool> {
         let request = self.request("renew", &holding.key).arg(&holding.token.text).arg(millis(ttl));
         wire::send(&self.net, request.replicated().urgent().patience(ttl / 8), wire::STATUS)
     }
@@ -126,14 +126,19 @@ impl Store for Redisson {
         wire::send(&self.net, self.request("force", key), wire::FORCED)
     }
 
-    fn keys(&self) -> Pending<Vec<Key>> {
-        let this = self.clone();
+    fn keys(&self, start: &str) -> Pending<Vec<Key>> {
+        let (this, start) = (self.clone(), start.to_owned());
         Box::pin(async move {
-            wire::lock_keys(&this.net, this.prefix.as_str(), "hash", |key| {
-                this.request("is_lock", key)
-            })
-            .await
+            wire::lock_keys(&this.net, &start, "hash", |key| this.request("is_lock", key)).await
         })
+    }
+
+    fn boards(&self) -> &dyn Boards {
+        &self.net
+    }
+
+    fn describe(&self) -> Pending<Vec<Description>> {
+        Box::pin(self.net.clone().describe())
     }
 
     fn is_deaf(&self) -> bool {

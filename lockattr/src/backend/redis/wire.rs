@@ -10,8 +10,9 @@ use redis::Value;
 use super::transport::{Net, Reply, Request, odd_reply, parse};
 use crate::backend::Pending;
 use crate::backend::remote::store::{Answer, Ask, Batch, Report, Seized, Sent};
+use crate::env;
 use crate::types::error::{LockError, Result};
-use crate::types::info::{Holder, LockInfo};
+use crate::types::info::{Holder, LockInfo, Waiter};
 use crate::types::key::Key;
 use crate::types::options::{Limit, Terms};
 use crate::types::receipt::Receipt;
@@ -21,7 +22,7 @@ use crate::types::token::Token;
 /// A line's request avoids a connection that has been silent for this long.
 const STALLED: Duration = Duration::from_millis(150);
 
-/// Token, milliseconds left, limit.
+/// Token and remark, milliseconds left, limit.
 pub(super) type RawHolder = (String, i64, u32);
 
 /// The replies that a request can have, and what they mean.
@@ -37,6 +38,8 @@ pub(super) const STATUS: Reader<bool> =
     Reader { fits: |reply| matches!(reply, Value::Int(0 | 1)), read: confirmed };
 pub(super) const FORCED: Reader<bool> =
     Reader { fits: |reply| matches!(reply, Value::Int(-1..=1)), read: forced };
+const IS_LOCK: Reader<bool> =
+    Reader { fits: |reply| matches!(reply, Value::Int(0..=2)), read: confirmed };
 pub(super) const FENCE: Reader<i64> =
     Reader { fits: |reply| matches!(reply, Value::Int(1..)), read: fence };
 pub(super) const INFO: Reader<Option<LockInfo>> = Reader { fits: is_info, read: info };
@@ -69,7 +72,7 @@ fn is_report(reply: &Value) -> bool {
 }
 
 fn is_info(reply: &Value) -> bool {
-    matches!(fields(reply), [Value::Int(_), Value::Array(holders)] if holders.iter().all(is_holder))
+    matches!(fields(reply), [Value::Int(_), Value::Array(holders), Value::Array(queue)] if holders.iter().chain(queue).all(is_holder))
 }
 
 pub(super) fn one_try(token: &Token, terms: Terms) -> Batch {
@@ -96,11 +99,8 @@ pub(super) fn steps(batch: &Batch, stamp: u64) -> String {
 }
 
 fn holder((token, left, limit): RawHolder) -> Holder {
-    Holder {
-        token: (!token.is_empty()).then_some(token),
-        time_left: u64::try_from(left).ok().map(Duration::from_millis),
-        limit: Limit(limit),
-    }
+    let time_left = u64::try_from(left).ok().map(Duration::from_millis);
+    Holder::reported(&token, time_left, Limit(limit), env::unix_millis())
 }
 
 pub(super) fn report(value: Value, asks: usize) -> Result<Report> {
@@ -146,13 +146,16 @@ fn fence(reply: Reply) -> Result<i64> {
 }
 
 fn info(reply: Reply) -> Result<Option<LockInfo>> {
-    let (waiters, holders): (usize, Vec<Value>) = parse(reply.value)?;
+    let (waiters, holders, queue): (usize, Vec<Value>, Vec<Value>) = parse(reply.value)?;
+    let waiter = |(token, _, limit): RawHolder| Waiter::new(&token, Limit(limit));
+    let queue = queue.into_iter().map(|raw| parse(raw).map(waiter)).collect::<Result<_>>()?;
     let holders =
         holders.into_iter().map(|raw| parse(raw).map(holder)).collect::<Result<Vec<_>>>()?;
     Ok((waiters > 0 || !holders.is_empty()).then(|| LockInfo {
         key: String::new(),
         holders,
         waiters,
+        queue,
     }))
 }
 
@@ -175,7 +178,8 @@ pub(super) async fn lock_keys(
     let mut found = Vec::new();
     let mut scan = net.scan(prefix, redis_type).await?;
     while let Some(page) = scan.next_page().await? {
-        let verdicts = try_join_all(page.iter().map(|key| send(net, is_lock(key), STATUS))).await?;
+        let verdicts =
+            try_join_all(page.iter().map(|key| send(net, is_lock(key), IS_LOCK))).await?;
         found.extend(
             page.into_iter().zip(verdicts).filter(|(_, is_lock)| *is_lock).map(|(key, _)| key),
         );

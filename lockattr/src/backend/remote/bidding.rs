@@ -9,6 +9,7 @@ use tokio::time::Instant;
 
 use super::claim::{History, RemoteClaim};
 use super::line::{Debt, Line, News, Outcome, Run, Ticket};
+use super::remark::Remark;
 use super::store::{Holding, Seized, Sent};
 use super::{Remote, is_worth_taking, trusted_until};
 use crate::backend::{Bid, Grant};
@@ -58,7 +59,7 @@ impl Bidder {
             if let Some(grant) = Box::pin(self.wait_in_line(lapses)).await? {
                 return Ok(grant);
             }
-            self.bid.token = self.remote.mint.token(self.bid.site.function);
+            self.bid.token = self.remote.mint.token(self.bid.site.function, &self.bid.label);
         }
         Err(self.verdict())
     }
@@ -105,7 +106,7 @@ impl Bidder {
         if self.doubt.is_none()
             && (self.news.has_failed() || !self.remote.store.abilities().has_queue)
         {
-            self.bid.token = self.remote.mint.token(self.bid.site.function);
+            self.bid.token = self.remote.mint.token(self.bid.site.function, &self.bid.label);
         }
         Ok(None)
     }
@@ -133,7 +134,8 @@ impl Bidder {
                 let is_alone =
                     !remote.store.abilities().has_queue && self.bid.terms.limit == Limit::EXCLUSIVE;
                 let holding = Holding { key, token, is_alone };
-                let history = History { waited: Some(arrived..Instant::now()), doubt, run };
+                let remark = Remark::new(&remote, &holding, &self.bid);
+                let history = History { waited: Some(arrived..Instant::now()), doubt, run, remark };
                 let claim = RemoteClaim::new(remote, holding, &self.bid, Some(history));
                 Ok(Some(Grant { claim: Box::new(claim), until: Some(until), has_waited: true }))
             }

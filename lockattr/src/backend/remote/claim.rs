@@ -12,6 +12,7 @@ use futures_util::FutureExt;
 use tokio::time::{Instant, sleep};
 
 use super::line::{Debt, Run};
+use super::remark::Remark;
 use super::store::{Holding, Sent};
 use super::{Remote, trusted_until};
 use crate::backend::{Abandoned, Bid, Claim, Grant, Parting, Pending};
@@ -47,6 +48,7 @@ pub(super) struct History {
     /// A request with this token that was never answered.
     pub(super) doubt: Option<Receipt>,
     pub(super) run: Option<Run>,
+    pub(super) remark: Option<Remark>,
 }
 
 impl RemoteClaim {
@@ -132,7 +134,11 @@ impl Claim for RemoteClaim {
 
     fn extend(&self, terms: Terms) -> Pending<bool> {
         let (remote, holding) = (self.remote.clone(), self.holding.clone());
-        Box::pin(async move { remote.store.renew(&holding, terms.ttl).await })
+        let remark = self
+            .history
+            .as_ref()
+            .and_then(|history| history.remark.as_ref()?.for_renewal(terms.ttl > self.ttl));
+        Box::pin(async move { remote.store.renew(&holding, terms.ttl, remark.as_deref()).await })
     }
 
     fn release(mut self: Box<Self>, parting: Parting) -> Pending<bool> {

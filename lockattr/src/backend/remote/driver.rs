@@ -62,8 +62,9 @@ pub(super) async fn drive(remote: Arc<Remote>, key: Key, bell: Arc<Notify>) {
         for (token, ttl) in step.confirm {
             let (serial, sent) = (token.serial, Instant::now());
             let holding = Holding { key: key.clone(), token, is_alone: false };
-            confirmations
-                .push(remote.store.renew(&holding, ttl).map(move |held| (serial, sent, held)));
+            confirmations.push(
+                remote.store.renew(&holding, ttl, None).map(move |held| (serial, sent, held)),
+            );
         }
         if let Some(batch) = step.send {
             let sent = remote.store.exchange(&key, &batch);

@@ -9,6 +9,7 @@
 //! |---|---|
 //! | `store` | The requests that a server must offer. |
 //! | `bidding`, `claim` | A caller's side, before and after its grant. |
+//! | `remark` | What a holder tells the server where its token does not describe it. |
 //! | `lines`, `driver` | The table of lines, and the task that does a line's I/O. |
 //! | `line/` | The state machine of one line, without I/O or a clock. |
 
@@ -17,6 +18,7 @@ mod claim;
 mod driver;
 mod line;
 mod lines;
+mod remark;
 pub(super) mod store;
 
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
@@ -27,7 +29,7 @@ use futures_util::future::BoxFuture;
 use futures_util::{FutureExt, TryFutureExt};
 use tokio::time::Instant;
 
-use super::{Backend, Bid, Grant, Pending, Settings, retry};
+use super::{Backend, Bid, Boards, Description, Grant, Pending, Settings, retry};
 use crate::env::{self, Errand};
 use crate::types::error::{LockError, Result};
 use crate::types::info::LockInfo;
@@ -39,7 +41,7 @@ use crate::types::time::deadline_after;
 use crate::types::token::{Mint, Token};
 use line::{Debt, Line};
 pub(super) use lines::Lines;
-use store::Store;
+use store::{Holding, Store};
 
 pub(super) struct Remote {
     store: Box<dyn Store>,
@@ -179,12 +181,23 @@ impl Backend for Remote {
         Box::pin(self.store.inspect(key).map_ok(move |info| info.map(with_backlog)))
     }
 
-    fn force_release(&self, key: &Key) -> Pending<bool> {
-        self.store.force_release(key)
+    fn force_release(&self, key: &Key, only: Option<&str>) -> Pending<bool> {
+        let Some(text) = only else { return self.store.force_release(key) };
+        // Its serial is another client's, and must not be taken for one of ours.
+        let token = Token { text: text.into(), serial: 0 };
+        self.store.release(&Holding { key: key.clone(), token, is_alone: false }, Duration::ZERO)
     }
 
-    fn keys(&self) -> Pending<Vec<Key>> {
-        self.store.keys()
+    fn keys(&self, start: &str) -> Pending<Vec<Key>> {
+        self.store.keys(start)
+    }
+
+    fn boards(&self) -> Option<&dyn Boards> {
+        Some(self.store.boards())
+    }
+
+    fn describe(&self) -> Pending<Vec<Description>> {
+        self.store.describe()
     }
 
     fn ping(self: Arc<Self>) -> Pending<()> {

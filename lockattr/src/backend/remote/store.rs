@@ -5,7 +5,7 @@
 
 use std::time::Duration;
 
-use crate::backend::Pending;
+use crate::backend::{Boards, Description, Pending};
 use crate::types::error::{LockError, Result};
 use crate::types::info::{Holder, LockInfo};
 use crate::types::key::Key;
@@ -28,8 +28,9 @@ pub(crate) trait Store: Send + Sync {
     /// wake-ups go to the client's `Lines` from then on.
     fn exchange(&self, key: &Key, batch: &Batch) -> Sent<Report>;
 
-    /// Raises the time left to `ttl`. False if the token does not hold the key.
-    fn renew(&self, holding: &Holding, ttl: Duration) -> Pending<bool>;
+    /// Raises the time left to `ttl`. False if the token does not hold the key. A store that can keeps
+    /// the `remark` with the holder, and reports it with the time that has passed added.
+    fn renew(&self, holding: &Holding, ttl: Duration, remark: Option<&str>) -> Pending<bool>;
 
     /// Gives up the key, at once or after exactly `keep`. False if the token did not hold it.
     fn release(&self, holding: &Holding, keep: Duration) -> Pending<bool>;
@@ -43,7 +44,11 @@ pub(crate) trait Store: Send + Sync {
 
     fn force_release(&self, key: &Key) -> Pending<bool>;
 
-    fn keys(&self) -> Pending<Vec<Key>>;
+    fn keys(&self, start: &str) -> Pending<Vec<Key>>;
+
+    fn boards(&self) -> &dyn Boards;
+
+    fn describe(&self) -> Pending<Vec<Description>>;
 
     fn ping(&self) -> Pending<()>;
 

@@ -80,11 +80,9 @@ impl Detector {
     pub(super) async fn until_chosen(
         request: &Request,
         wants: &[Key],
-        mut holds: Vec<u64>,
+        holds: Vec<(Key, u64)>,
     ) -> Option<LockError> {
         let (core, token, (choose, chosen)) = (&request.core, request.token(), oneshot::channel());
-        holds.sort_unstable();
-        holds.dedup();
         let is_first = {
             let mut waits = locked(&core.detector.0);
             let is_first = waits.epoch.is_none();

@@ -39,9 +39,9 @@ impl<'a> Graph<'a> {
             (BTreeMap::<_, Vec<usize>>::new(), BTreeMap::<_, Vec<usize>>::new());
         for (index, note) in survey.notes.iter().enumerate() {
             let client = note.client();
-            note.holds
-                .iter()
-                .for_each(|serial| waits_of.entry((client, *serial)).or_default().push(index));
+            note.holds.iter().for_each(|(key, serial)| {
+                waits_of.entry((client, key, *serial)).or_default().push(index)
+            });
             note.wants.iter().for_each(|key| wanted_by.entry(key).or_default().push(index));
         }
         let (mut held, mut behind) =
@@ -50,7 +50,7 @@ impl<'a> Graph<'a> {
             for holder in lock.holders() {
                 let Some(waits) = holder
                     .origin()
-                    .and_then(|origin| waits_of.get(&(origin.client, origin.serial)))
+                    .and_then(|origin| waits_of.get(&(origin.client, key, origin.serial)))
                 else {
                     continue;
                 };
@@ -61,10 +61,6 @@ impl<'a> Graph<'a> {
             }
         }
         Self { survey, held, behind, wanted_by }
-    }
-
-    pub(super) fn keys_behind(&self, wait: usize) -> impl Iterator<Item = &'a Key> {
-        self.behind[wait].iter().copied()
     }
 
     /// Goes through the stuck waits in their order. Each is then taken to have ended, by its `wait` or
@@ -159,7 +155,7 @@ impl<'a> Graph<'a> {
     }
 
     fn held_up_by(&self, wait: usize) -> impl Iterator<Item = usize> {
-        self.keys_behind(wait).filter_map(|key| self.wanted_by.get(key)).flatten().copied()
+        self.behind[wait].iter().filter_map(|key| self.wanted_by.get(key)).flatten().copied()
     }
 }
 

@@ -55,8 +55,10 @@ pub(super) fn watched<'a, T: Send + 'a>(
         sleep(BRIEF).await;
         let holds = callers.iter().flat_map(|callers| callers.leases()).chain(own).map(Lease::hold);
         let holds = holds.filter(|hold| Arc::ptr_eq(hold.watchdog(), &request.core.watchdog));
-        let holds: Vec<u64> =
-            holds.flat_map(|hold| hold.holdings()).map(|(_, token)| token.serial).collect();
+        let holds: Vec<_> = holds
+            .flat_map(|hold| hold.holdings())
+            .map(|(key, token)| (key, token.serial))
+            .collect();
         if holds.is_empty() {
             return None;
         }
@@ -83,7 +85,7 @@ pub struct Blocked {
     pub waiter: Waiter,
     /// It needs any one of these.
     pub wants: Vec<LockInfo>,
-    /// The keys that it holds, of those that these calls want.
+    /// The keys that it and its callers hold.
     pub holds: Vec<String>,
     /// It is on a cycle, as far as one look can tell.
     pub is_deadlocked: bool,
@@ -105,7 +107,7 @@ pub(crate) async fn blocked_calls(core: &Core) -> Result<Vec<Blocked>> {
                 ..survey.locks.get(key).cloned().unwrap_or_else(LockInfo::free)
             })
             .collect(),
-        holds: graph.keys_behind(index).map(short).collect(),
+        holds: note.holds.iter().map(|(key, _)| short(key)).collect(),
         is_deadlocked: rings.iter().any(|ring| ring.members.contains(&index)),
     });
     Ok(blocked.collect())

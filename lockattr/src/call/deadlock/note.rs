@@ -20,8 +20,9 @@ pub(super) struct Note {
     /// Made for this note alone. It names the waiter and its client.
     pub(super) token: Arc<str>,
     pub(super) limit: Limit,
-    /// The serials of the client's tokens that cannot be released until it ends.
-    pub(super) holds: Vec<u64>,
+    /// The keys that cannot be released until it ends, each with its token's serial. A token can
+    /// also lie on a key that its call has yet to get, or has given back.
+    pub(super) holds: Vec<(Key, u64)>,
     /// Any one of these ends it.
     pub(super) wants: Vec<Key>,
 }
@@ -36,16 +37,16 @@ impl Note {
     }
 
     fn parse(line: &str) -> Option<Self> {
+        let hold = |word: &str| {
+            let (key, serial) = word.split_once('=')?;
+            Some((unescape(key).into(), serial.parse().ok()?))
+        };
         let mut words = line.split(' ');
         Some(Self {
             token: words.next()?.into(),
             ends: words.next()?.parse().ok()?,
             limit: Limit(words.next()?.parse().ok()?),
-            holds: words
-                .next()?
-                .split(',')
-                .map(|serial| serial.parse().ok())
-                .collect::<Option<_>>()?,
+            holds: words.next()?.split(',').map(hold).collect::<Option<_>>()?,
             wants: words.map(|key| unescape(key).into()).collect(),
         })
     }
@@ -66,7 +67,8 @@ impl Board {
     pub(super) fn print(&self) -> Arc<str> {
         let mut text = format!("{MARKER} {:020}", self.version);
         for note in &self.notes {
-            let holds = note.holds.iter().map(u64::to_string).collect::<Vec<_>>().join(",");
+            let holds = note.holds.iter().map(|(key, serial)| format!("{}={serial}", escape(key)));
+            let holds = holds.collect::<Vec<_>>().join(",");
             let mut line = format!("\n{} {} {} {holds}", note.token, note.ends, note.limit.0);
             line.extend(note.wants.iter().map(|key| format!(" {}", escape(key))));
             if text.len() + line.len() <= MAX_BYTES {

@@ -32,11 +32,12 @@ impl Survey {
         let (first, mut frontier) = (notes.first().cloned(), own);
         while !frontier.is_empty() {
             let keys = survey.inspect(core, &frontier).await;
-            let origins =
-                keys.iter().flat_map(|key| survey.locks[key].holders()).filter_map(Holder::origin);
-            let holders: BTreeSet<_> =
-                origins.map(|origin| (origin.client.to_owned(), origin.serial)).collect();
-            let clients: BTreeSet<_> = holders.iter().map(|(client, _)| client.as_str()).collect();
+            let mut holders = BTreeSet::new();
+            for key in &keys {
+                let origins = survey.locks[key].holders().iter().filter_map(Holder::origin);
+                holders.extend(origins.map(|origin| (origin.client, key, origin.serial)));
+            }
+            let clients: BTreeSet<_> = holders.iter().map(|(client, ..)| *client).collect();
             let is_new = |client: &&str| {
                 **client != **core.mint.client() && !survey.boards.contains_key(*client)
             };
@@ -53,7 +54,7 @@ impl Survey {
                 clients.iter().filter_map(|client| survey.boards.get_key_value(*client))
             {
                 let is_reached = |note: &Note| {
-                    note.holds.iter().any(|serial| holders.contains(&(client.clone(), *serial)))
+                    note.holds.iter().any(|(key, serial)| holders.contains(&(client, key, *serial)))
                 };
                 let reached = board
                     .notes

@@ -12,13 +12,16 @@ use std::future::ready;
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures_util::FutureExt;
+use futures_util::future::join_all;
+
 use super::native::Native;
 use super::transport::Plan;
 use crate::backend::remote::store::{
     Abilities, Answer, Ask, Batch, Holding, Report, Seized, Sent, Store,
 };
 use crate::backend::remote::{Lines, Remote};
-use crate::backend::{Pending, Protocol, Settings};
+use crate::backend::{Boards, Description, Pending, Protocol, Settings};
 use crate::types::error::{ErrorKind, LockError, Result};
 use crate::types::info::LockInfo;
 use crate::types::key::Key;
@@ -209,8 +212,9 @@ impl Store for Quorum {
         Sent { reply, receipt: Receipt::default() }
     }
 
-    fn renew(&self, holding: &Holding, ttl: Duration) -> Pending<bool> {
-        let ballots = self.servers.iter().map(|server| server.renew(holding, ttl)).collect();
+    fn renew(&self, holding: &Holding, ttl: Duration, remark: Option<&str>) -> Pending<bool> {
+        let ballots =
+            self.servers.iter().map(|server| server.renew(holding, ttl, remark)).collect();
         let (this, Holding { key, token, .. }) = (self.clone(), holding.clone());
         Box::pin(async move {
             let enough = |votes: &Votes<bool>| match votes.outcome(|held| *held) {
@@ -289,8 +293,20 @@ impl Store for Quorum {
         })
     }
 
-    fn keys(&self) -> Pending<Vec<Key>> {
-        self.gather(Native::keys, |lists| lists.into_answers().flatten().collect())
+    fn keys(&self, start: &str) -> Pending<Vec<Key>> {
+        self.gather(|server| server.keys(start), |lists| lists.into_answers().flatten().collect())
+    }
+
+    fn boards(&self) -> &dyn Boards {
+        self
+    }
+
+    fn describe(&self) -> Pending<Vec<Description>> {
+        let each = join_all(self.servers.iter().map(Native::describe));
+        let or_why = |server: Result<Vec<_>>| {
+            server.unwrap_or_else(|error| vec![(error.cause().into(), String::new())])
+        };
+        Box::pin(each.map(move |servers| Ok(servers.into_iter().flat_map(or_why).collect())))
     }
 
     fn ping(&self) -> Pending<()> {
@@ -303,5 +319,25 @@ impl Store for Quorum {
 
     fn is_settled(&self) -> bool {
         self.trails.is_settled()
+    }
+}
+
+impl Boards for Quorum {
+    fn post(&self, name: &Key, text: &Arc<str>, ttl: Duration) -> Pending<()> {
+        self.gather(|server| server.boards().post(name, text, ttl), drop)
+    }
+
+    fn read(&self, name: &Key) -> Pending<Option<String>> {
+        self.gather(
+            |server| server.boards().read(name),
+            |texts| texts.into_answers().flatten().max(),
+        )
+    }
+
+    fn names(&self, start: &str) -> Pending<Vec<Key>> {
+        self.gather(
+            |server| server.boards().names(start),
+            |lists| lists.into_answers().flatten().collect(),
+        )
     }
 }

@@ -11,6 +11,16 @@ end
 
 local TOKEN, RECORD, unpack = 'lockattr1:', 'lockattr1 ', table.unpack or unpack
 
+-- For each key: 1 for a lock, 2 for other text, and 0 for none.
+if verb == 'is_lock' then
+  local verdicts = {}
+  for i = 1, #KEYS do
+    local marker = redis.pcall('getrange', KEYS[i], '0', '9') or ''
+    verdicts[i] = (marker == TOKEN or marker == RECORD) and 1 or marker == '' and 0 or 2
+  end
+  return verdicts
+end
+
 -- These two verbs answer one status for each key. `contended` has those that are left to do.
 local statuses, contended
 if verb == 'release_all' or verb == 'renew_all' then

@@ -63,10 +63,17 @@ local function commit(lock)
 end
 
 -- A renewal never shortens a lease, because it may arrive after a later one.
-local function extend(lock, token, ttl)
+local function extend(lock, token, ttl, remark)
   local holder = holders_beside(lock, token)[token]
-  if holder then set_holder(lock, token, { max(holder[EXPIRY], now + tonumber(ttl)), holder[LIMIT] }) end
+  if not holder then return end
+  set_holder(lock, token, { max(holder[EXPIRY], now + tonumber(ttl)), holder[LIMIT], remark or holder[REMARK] })
   return holder
+end
+
+-- A remark travels with how long its holder has held the key, and is stored with since when.
+local function recount(remark)
+  local number, rest = remark:match('^%+?(%d+)(.*)')
+  return format('%d', max(now - tonumber(number), 0)) .. rest
 end
 
 -- A renewal that is still on its way does not match a token with a zero before its serial.
@@ -79,12 +86,12 @@ local function let_go(lock, token, keep)
   local holder = holders_beside(lock, token)[token]
   if not holder then return end
   set_holder(lock, token, nil)
-  if keep ~= '0' then set_holder(lock, kept(token), { now + tonumber(keep), holder[LIMIT] }) end
+  if keep ~= '0' then set_holder(lock, kept(token), { now + tonumber(keep), holder[LIMIT], holder[REMARK] }) end
   return holder
 end
 
-local function take_over(lock, token, ttl)
-  for _, from in ipairs({ kept(ARGV[6]), ARGV[6] }) do
+local function take_over(lock, token, ttl, former)
+  for _, from in ipairs({ kept(former), former }) do
     local holder = holders_beside(lock, from)[from]
     if holder then
       set_holder(lock, token, { now + tonumber(ttl), holder[LIMIT] })
@@ -94,20 +101,20 @@ local function take_over(lock, token, ttl)
   return extend(lock, token, ttl)
 end
 
-local function owner_step(key, step, token, span)
+local function owner_step(key, step, ...)
   local lock = load(key)
   if not lock then return 0 end
   expire(lock)
-  local held = step(lock, token, span)
+  local held = step(lock, ...)
   advance(lock)
   commit(lock)
   return held and 1 or 0
 end
 
--- ARGV: token, the time to keep it or its ttl, and the token that it takes over from.
-if verb == 'transfer' then return owner_step(KEYS[1], take_over, ARGV[4], ARGV[5]) end
+-- ARGV: token, the time to keep it or its ttl, and the token that it takes over from or a remark.
+if verb == 'transfer' then return owner_step(KEYS[1], take_over, ARGV[4], ARGV[5], ARGV[6]) end
 if verb == 'release' then return owner_step(KEYS[1], let_go, ARGV[4], ARGV[5]) end
-if verb == 'renew' then return owner_step(KEYS[1], extend, ARGV[4], ARGV[5]) end
+if verb == 'renew' then return owner_step(KEYS[1], extend, ARGV[4], ARGV[5], ARGV[6] and '+' .. recount(ARGV[6])) end
 if contended then
   for _, left in ipairs(contended) do
     local i, at = left[1], left[2]
@@ -117,7 +124,11 @@ if contended then
   return statuses
 end
 
--- Holders are reported as {token, ms left, limit}.
+-- Holders are reported as {token and remark, ms left, limit}.
+local function describe(token, holder)
+  return { holder[REMARK] and token .. ' ' .. recount(holder[REMARK]) or token, max(holder[EXPIRY] - now, 0), holder[LIMIT] }
+end
+
 local function stranger(key)
   return { '', call('pttl', key), 1 }
 end
@@ -128,8 +139,7 @@ local function a_holder(lock)
   while first[1] == '' and number < (lock.spread or 1) do
     -- After a rewrite they are all in `holders`.
     for token, holder in pairs(lock.holders or bucket(lock, number)) do
-      local left = max(holder[EXPIRY] - now, 0)
-      if first[1] == '' or left < first[2] then first = { token, left, holder[LIMIT] } end
+      if first[1] == '' or holder[EXPIRY] - now < first[2] then first = describe(token, holder) end
     end
     number = number + 1
   end
@@ -247,16 +257,20 @@ end
 local key = KEYS[1]
 local lock = load(key)
 
--- Answers {waiters, holders}, and writes nothing.
+-- Answers {waiters, holders, the first 100 of the queue}, and writes nothing.
 if verb == 'inspect' then
-  if not lock then return { 0, { stranger(key) } } end
+  if not lock then return { 0, { stranger(key) }, {} } end
   expire(lock)
-  local waiters, holders = 0, {}
+  local waiters, holders, queue = 0, {}, {}
   for _, client in pairs(all_clients(lock)) do waiters = waiters + client[WAITERS] end
   for token, holder in pairs(all_holders(lock)) do
-    if holder[EXPIRY] > now then holders[#holders + 1] = { token, holder[EXPIRY] - now, holder[LIMIT] } end
+    if holder[EXPIRY] > now then holders[#holders + 1] = describe(token, holder) end
   end
-  return { waiters, holders }
+  while #queue < 100 and lock.head < lock.tail do
+    local token, _, limit, length = first_waiter(lock)
+    queue[#queue + 1], lock.head = { token, 0, limit }, lock.head + length
+  end
+  return { waiters, holders, queue }
 end
 
 -- Answers 1 if there was a holder, 0 if not, and -1 for a key that is not ours.
@@ -271,5 +285,4 @@ if verb == 'force' then
   return held and 1 or 0
 end
 
-if verb == 'is_lock' then return lock and lock.exists and 1 or 0 end
 return redis.error_reply('unknown verb')

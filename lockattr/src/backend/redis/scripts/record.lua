@@ -4,7 +4,7 @@
 -- How long a client's places in the queue outlive its last request, in ms.
 local GRACE = 1500
 -- Fields of a holder, and of a client with waiters.
-local EXPIRY, LIMIT = 1, 2
+local EXPIRY, LIMIT, REMARK = 1, 2, 3
 local DEADLINE, STAMP, WAITERS, NEWEST = 1, 2, 3, 4
 -- Above this many, holders are spread over buckets, which start at this offset.
 local FEW, SPREAD_AT = 32, 160
@@ -24,8 +24,8 @@ end
 
 local function parse_holders(text)
   local holders = {}
-  for token, expiry, limit in text:gmatch('(lockattr1:[^ ]+) (%d+) (%d+)') do
-    holders[token] = { tonumber(expiry), tonumber(limit) }
+  for token, expiry, limit, remark in text:gmatch('(lockattr1:[^ ]+) (%d+) (%d+)([^ ]*)') do
+    holders[token] = { tonumber(expiry), tonumber(limit), remark ~= '' and remark or nil }
   end
   return holders
 end
@@ -33,7 +33,7 @@ end
 local function print_holders(holders)
   local text = {}
   for token, holder in pairs(holders) do
-    text[#text + 1] = format(' %s %d %d', token, holder[EXPIRY], holder[LIMIT])
+    text[#text + 1] = format(' %s %d %d', token, holder[EXPIRY], holder[LIMIT]) .. (holder[REMARK] or '')
   end
   return table.concat(text)
 end
@@ -293,6 +293,7 @@ local function store(lock)
 
   local added = lock.added and table.concat(lock.added) or ''
   local is_bare = clients == ' | .' and lock.limit == 1 and lock.count == 1
+    and not select(2, next(all_holders(lock)))[REMARK]
   local list = not is_bare and patches(lock, format('%s%d %d %d', RECORD, lock.head, lock.tail + #added, soonest), clients)
   if list then
     keep_until(lock, last)

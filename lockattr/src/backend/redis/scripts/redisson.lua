@@ -98,7 +98,7 @@ end
 
 local found = holder()
 local exists, is_lock = found[2] ~= -2, found[1] ~= '' and found[2] >= 0
-if verb == 'inspect' then return { 0, exists and { found } or {} } end
+if verb == 'inspect' then return { 0, exists and { found } or {}, {} } end
 if verb == 'is_lock' then return is_lock and 1 or 0 end
 if verb == 'force' then return is_lock and free() or exists and -1 or 0 end
 return redis.error_reply('unknown verb')

@@ -33,6 +33,7 @@ use std::sync::Arc;
 use futures_util::future::BoxFuture;
 use redis::{FromRedisValue, Value};
 
+use crate::backend::Description;
 use crate::env;
 use crate::types::error::{LockError, Result};
 use failure::Detour;
@@ -163,6 +164,18 @@ impl Net {
             node.ask::<String>(Request::command("ASKING", &Arc::default())).await?;
         }
         Ok(self.topology.one_on_each(base))
+    }
+
+    /// Each primary's `INFO`, and whether this client waits for its replicas.
+    pub(crate) async fn describe(self) -> Result<Vec<Description>> {
+        env::shielded(self.topology.discover()).await?;
+        let (mut described, waits) = (Vec::new(), u8::from(self.context.acks != plan::Acks::None));
+        for node in self.topology.primaries() {
+            let info: String = node.ask(Request::command("INFO", &Arc::default())).await?;
+            described
+                .push((node.address().to_string(), format!("{info}\nwaits_for_replicas:{waits}")));
+        }
+        Ok(described)
     }
 
     pub(crate) async fn scan(&self, prefix: &str, redis_type: &'static str) -> Result<Scan> {

@@ -55,7 +55,7 @@ impl Line {
         let mut caller = Caller {
             class,
             token: Some(bid.token.clone()),
-            shares_token: bid.is_one_of_several,
+            label: bid.label.clone(),
             is_served: false,
             failures: 0,
             refusal: None,

@@ -14,7 +14,6 @@ use crate::types::options::Limit;
 use crate::types::receipt::Receipt;
 use crate::types::telemetry::Site;
 use crate::types::time::earliest;
-use crate::types::token::Token;
 
 /// From this many `mismatches`, the request is complete.
 const RESYNC: u8 = 2;
@@ -160,13 +159,13 @@ impl Line {
     fn place(&mut self, ticket: Ticket, waits: bool) {
         let Some(caller) = self.caller(ticket) else { return };
         caller.is_served = true;
-        let (class, token, is_shared) = (caller.class, caller.token.take(), caller.shares_token);
-        // The server must search its queue for a serial that is not the client's highest there.
-        let is_highest =
-            |token: &Token| self.places.last().is_none_or(|last| last.token.serial < token.serial);
-        let token = token
-            .filter(|token| is_shared || is_highest(token))
-            .unwrap_or_else(|| self.mint.token(class.function));
+        let (class, token, label) = (caller.class, caller.token.take(), caller.label.clone());
+        // A new serial is the client's highest, so the server need not search its queue for it.
+        let token = if waits && self.abilities.has_queue {
+            self.mint.token_to_queue(class.terms.ttl, class.function, &label)
+        } else {
+            token.filter(|_| !waits).unwrap_or_else(|| self.mint.token(class.function, &label))
+        };
         self.places.push(Place::new(
             token,
             class,

@@ -31,7 +31,7 @@ use tokio::time::Instant;
 use super::store::{Abilities, Batch};
 use crate::types::options::Terms;
 use crate::types::receipt::Receipt;
-use crate::types::token::{Mint, Token};
+use crate::types::token::{Label, Mint, Token};
 pub(super) use callers::Outcome;
 pub(super) use debts::Debt;
 use debts::{Debts, Watchers};
@@ -89,10 +89,9 @@ struct Class {
 
 struct Caller {
     class: Class,
-    /// The call's own token, until it is used.
+    /// The call's own token, which a trier's first attempt uses.
     token: Option<Token>,
-    /// The call has other keys, which should all have that token.
-    shares_token: bool,
+    label: Label,
     /// It has a place or an offer.
     is_served: bool,
     /// For a trier, how many of its requests have failed.
