@@ -1,7 +1,7 @@
 use std::process::Command;
 
 use lockattr::{Client, ErrorKind};
-use lockattr_tests::{Cluster, Server, kind};
+use lockattr_tests::{Cluster, Server, eventually, has_waiters, kind, ms};
 use serde_json::{Value, json};
 
 fn lockctl(url: &str, arguments: &[&str]) -> (i32, String) {
@@ -61,4 +61,89 @@ async fn leaves_data_alone_and_escapes_keys() {
     let (status, message) = lockctl(&url.replace("://", "://nobody:s3cret@"), &["list"]);
     assert!(status == 2 && !message.contains("s3cret"), "{message}");
     assert!(!lockctl("redis://:s3cret@h", &["--help"]).1.contains("s3cret"));
+}
+
+#[tokio::test]
+async fn lists_the_longest_held_first_and_shows_the_queue() {
+    let server = Server::start();
+    let (url, client) = (server.url(), server.client());
+    let _old = client.lock("job:z").label("nightly").acquire().await.unwrap();
+    let held_for = async || client.inspect("job:z").await.unwrap().unwrap().holders()[0].held_for();
+    eventually!("it is older than any other", held_for().await > Some(ms(500)));
+    let _new = client.lock_all(["job:a", "other"]).acquire().await.unwrap();
+    let _waiter = tokio::spawn(client.lock("job:z").label("req 7").wait_forever().acquire());
+    has_waiters(&client, "job:z", 1).await;
+
+    let (_, table) = lockctl(&url, &["list", "j?b:*"]);
+    let keys: Vec<_> = table.lines().map(|line| line.split(' ').next().unwrap()).collect();
+    assert!(keys == ["KEY", "\"job:z\"", "\"job:a\""] && table.contains("nightly"), "{table}");
+    assert!(lockctl(&url, &["show", "job:z"]).1.contains("1. process"));
+    let shown = json_of(&url, &["show", "job:z"]);
+    assert_eq!([&shown["holders"][0]["label"], &shown["queue"][0]["label"]], ["nightly", "req 7"]);
+    assert!(shown["holders"][0]["held_for_ms"].as_u64() >= Some(500));
+}
+
+#[tokio::test]
+async fn releases_one_holder_by_its_token() {
+    let server = Server::start();
+    let reader = || server.client().lock("k").read().acquire();
+    let (stuck, other) = (reader().await.unwrap(), reader().await.unwrap());
+    let release = || lockctl(&server.url(), &["release", "k", "--token", stuck.token()]).0;
+    assert_eq!([release(), release()], [0, 1]);
+    assert_eq!(kind(stuck.release().await), ErrorKind::Lost);
+    other.release().await.unwrap();
+}
+
+#[tokio::test]
+async fn deadlocks_prints_who_waits_for_whom() {
+    let server = Server::start();
+    let (url, client) = (server.url(), server.client());
+    assert!(lockctl(&url, &["deadlocks"]).1.starts_with("no call"));
+    let _held = client.lock("c").label("slow").acquire().await.unwrap();
+    for [outer, inner] in [["b", "c"], ["a", "b"]] {
+        let (client, rival) = (server.client(), server.client());
+        tokio::spawn(client.lock(outer).run(client.lock(inner).wait_forever().run(async {})));
+        has_waiters(&rival, inner, 1).await;
+    }
+    eventually!("both have posted", json_of(&url, &["deadlocks"]).as_array().unwrap().len() == 2);
+    let (status, text) = lockctl(&url, &["deadlocks"]);
+    let is_told = ["holds \"b\"", "waits for \"c\"", "slow", "waits for \"b\""]
+        .iter()
+        .all(|part| text.contains(part));
+    assert!(status == 0 && is_told && !text.contains("DEADLOCK"), "{text}");
+
+    // As a client that has frozen since would leave it.
+    server.run(&["SET", "x", "lockattr1:aa:1:7:h:f", "PX", "60000"]);
+    server.run(&["SET", "y", "lockattr1:aa:2:7:h:g", "PX", "60000"]);
+    server.run(&[
+        "SET",
+        "lockattr:waits:aa",
+        "lockattr-waits1 1\nlockattr1:aa:3:7:h:f 5 1 x=1 y\nlockattr1:aa:4:7:h:g 6 1 y=2 x",
+    ]);
+    assert_eq!(lockctl(&url, &["deadlocks"]).1.matches("DEADLOCK").count(), 2);
+}
+
+#[test]
+fn doctor_says_what_is_unsafe() {
+    let levels = |url: &str| {
+        let findings = json_of(url, &["doctor"]);
+        let level = |topic: &str| {
+            findings
+                .as_array()
+                .unwrap()
+                .iter()
+                .find(|f| f["topic"] == topic)
+                .map(|f| f["level"].clone())
+        };
+        json!(["ping", "round trip", "eviction", "persistence", "replicas"].map(level))
+    };
+    let careless = Server::with("maxmemory-policy allkeys-lru");
+    let _replica = careless.replica();
+    assert_eq!(levels(&careless.url()), json!(["ok", "ok", "warning", "warning", "warning"]));
+    assert_eq!(levels(&format!("{}?replicas=1", careless.url()))[4], "ok");
+    let careful = Server::with("appendonly yes");
+    assert_eq!(levels(&careful.url()), json!(["ok", "ok", "ok", "ok", "ok"]));
+    careful.run(&["ACL", "SETUSER", "default", "-append"]);
+    let (status, text) = lockctl(&careful.url(), &["doctor"]);
+    assert!(status == 2 && text.to_lowercase().contains("need append"), "{text}");
 }

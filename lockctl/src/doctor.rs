@@ -1,0 +1,144 @@
+//! `doctor`: what the server is like, and what that means for a lock.
+
+use std::collections::HashMap;
+use std::time::{Duration, Instant};
+
+use lockattr::{Client, LockError};
+use serde_json::json;
+
+use crate::Answer;
+use crate::text::{escape_controls, table};
+
+#[derive(Clone, Copy, PartialEq)]
+enum Level {
+    Fine,
+    Warning,
+    Failure,
+}
+
+struct Finding {
+    level: Level,
+    topic: &'static str,
+    text: String,
+}
+
+type Settings<'a> = HashMap<&'a str, &'a str>;
+
+fn finding(level: Level, topic: &'static str, text: impl Into<String>) -> Finding {
+    Finding { level, topic, text: text.into() }
+}
+
+/// It fails only if locks cannot be taken.
+pub async fn examine(client: &Client) -> Answer {
+    let mut findings = vec![match client.ping().await {
+        Ok(()) => finding(
+            Level::Fine,
+            "ping",
+            "it connects, logs in, and may run all that locks need, on every primary",
+        ),
+        Err(error) => finding(Level::Failure, "ping", error.to_string()),
+    }];
+    if let Ok(took) = round_trip(client).await {
+        let text = format!(
+            "{took:.2?}: a free lock costs two of these, and a `ttl` should be a hundred or more"
+        );
+        findings.push(finding(Level::Fine, "round trip", text));
+    }
+    match lockattr::__tool::describe(client).await {
+        Ok(servers) => {
+            servers.iter().for_each(|(name, settings)| findings.extend(server(name, settings)))
+        }
+        Err(error) => {
+            findings.push(finding(Level::Warning, "server", format!("{UNKNOWN}: {error}")))
+        }
+    }
+    let word = |finding: &Finding| ["ok", "warning", "failure"][finding.level as usize];
+    let rows: Vec<_> = findings
+        .iter()
+        .map(|f| [word(f).into(), f.topic.into(), escape_controls(&f.text)])
+        .collect();
+    Answer {
+        status: if findings.iter().any(|finding| finding.level == Level::Failure) { 2 } else { 0 },
+        json: findings
+            .iter()
+            .map(|f| json!({ "level": word(f), "topic": f.topic, "text": f.text }))
+            .collect(),
+        text: table(&rows),
+    }
+}
+
+const UNKNOWN: &str = "eviction, persistence and replicas are unknown, so ask whoever runs it";
+
+/// The median of nine.
+async fn round_trip(client: &Client) -> Result<Duration, LockError> {
+    let mut times = [Duration::ZERO; 9];
+    for time in &mut times {
+        let start = Instant::now();
+        client.inspect("lockattr:ping:").await?;
+        *time = start.elapsed();
+    }
+    times.sort_unstable();
+    Ok(times[4])
+}
+
+fn server(name: &str, settings: &str) -> Vec<Finding> {
+    let settings: Settings = settings.lines().filter_map(|line| line.split_once(':')).collect();
+    match settings.get("valkey_version").or(settings.get("redis_version")) {
+        Some(version) => [finding(Level::Fine, "server", format!("{name}, version {version}"))]
+            .into_iter()
+            .chain(redis(&settings))
+            .collect(),
+        None => vec![finding(Level::Warning, "server", format!("{UNKNOWN}: {name}"))],
+    }
+}
+
+fn redis(settings: &Settings) -> [Finding; 3] {
+    use Level::{Fine, Warning};
+    let get = |name| settings.get(name).copied().unwrap_or("unknown");
+    let eviction = match get("maxmemory_policy") {
+        "noeviction" => (
+            Fine,
+            "noeviction: a full server refuses new locks, and keeps those that are held".to_owned(),
+        ),
+        policy => (
+            Warning,
+            format!(
+                "{policy}: a full server can evict a lock that is held; set maxmemory-policy noeviction"
+            ),
+        ),
+    };
+    let persistence = match get("aof_enabled") {
+        "1" => (
+            Fine,
+            "appendonly is on: locks survive a restart, and with appendfsync always a power cut too",
+        ),
+        _ => (
+            Warning,
+            "appendonly is off: a restart loses locks, so two holders can overlap for one `ttl`",
+        ),
+    };
+    let replicas = match (get("connected_slaves"), get("waits_for_replicas")) {
+        ("0", _) => (
+            Fine,
+            "none: no failover can lose a lock, and none can be taken while the server is down"
+                .to_owned(),
+        ),
+        (count, "1") => (
+            Fine,
+            format!(
+                "{count}, and grants wait for them: a failover to one that has answered keeps locks"
+            ),
+        ),
+        (count, _) => (
+            Warning,
+            format!(
+                "{count}, and grants do not wait for them: a failover can lose locks; set replicas=N in the URL"
+            ),
+        ),
+    };
+    [
+        finding(eviction.0, "eviction", eviction.1),
+        finding(persistence.0, "persistence", persistence.1),
+        finding(replicas.0, "replicas", replicas.1),
+    ]
+}

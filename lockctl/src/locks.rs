@@ -1,0 +1,133 @@
+//! `list`, `show` and `release`. Keys are quoted as Rust strings.
+
+use std::cmp::Reverse;
+use std::time::Duration;
+
+use anyhow::Result;
+use lockattr::{Client, Holder, LockInfo, Waiter};
+use serde_json::{Value, json};
+use wildmatch::WildMatch;
+
+use crate::Answer;
+use crate::text::{escape_controls, span, table};
+
+pub async fn list(client: &Client, pattern: &str) -> Result<Answer> {
+    let (start, pattern) =
+        (pattern.split(['*', '?']).next().unwrap_or_default(), WildMatch::new(pattern));
+    let mut locks = lockattr::__tool::list(client, start, |key| pattern.matches(key)).await?;
+    // Scripts rely on the order of the keys.
+    let json = locks.iter().map(lock_json).collect();
+    locks.sort_by_cached_key(|lock| Reverse(longest(lock).and_then(Holder::held_for)));
+    let row = |lock: &LockInfo| {
+        let (holder, others) = (longest(lock), lock.holders().len().saturating_sub(1));
+        let who = holder.map(name).unwrap_or_default();
+        [
+            format!("{:?}", lock.key()),
+            span(holder.and_then(Holder::held_for)),
+            span(lock.time_left()),
+            lock.waiters().to_string(),
+            if others > 0 { format!("{who}, and {others} more") } else { who },
+        ]
+    };
+    let heading = ["KEY", "HELD", "LEFT", "WAITING", "HOLDER"].map(String::from);
+    let rows: Vec<_> = [heading].into_iter().chain(locks.iter().map(row)).collect();
+    Ok(Answer {
+        status: 0,
+        json,
+        text: if locks.is_empty() { "no locks\n".into() } else { table(&rows) },
+    })
+}
+
+fn longest(lock: &LockInfo) -> Option<&Holder> {
+    lock.holders().iter().max_by_key(|holder| holder.held_for())
+}
+
+/// Without its time, which has a column.
+fn name(holder: &Holder) -> String {
+    let text = holder.to_string();
+    let timeless = text.rsplit_once(" for ").filter(|_| holder.held_for().is_some());
+    timeless.map_or(&*text, |(name, _)| name).to_owned()
+}
+
+pub async fn show(client: &Client, prefix: &str, key: &str) -> Result<Answer> {
+    let Some(lock) = client.inspect(key).await? else {
+        return Ok(Answer { status: 1, json: Value::Null, text: not_held(prefix, key) });
+    };
+    let mut text = format!("{key:?}, {} waiting\n", lock.waiters());
+    for holder in lock.holders() {
+        let kind = match holder.permits() {
+            None => "read by".into(),
+            Some(1) => "held by".into(),
+            Some(permits) => format!("1 of {permits} permits held by"),
+        };
+        let held =
+            holder.held_for().map(|held| format!(" for {}", span(Some(held)))).unwrap_or_default();
+        let left = holder
+            .time_left()
+            .map(|left| format!(", {} left", span(Some(left))))
+            .unwrap_or_default();
+        text += &format!("  {kind} {}{held}{left}\n", name(holder));
+        text.extend(holder.token().map(|token| format!("    token {}\n", escape_controls(token))));
+    }
+    text.extend(
+        lock.queue().iter().zip(1..).map(|(waiter, place)| format!("  {place}. {waiter}\n")),
+    );
+    if let unnamed @ 1.. = lock.waiters().saturating_sub(lock.queue().len()) {
+        text += &format!("  and {unnamed} more\n");
+    }
+    Ok(Answer { status: 0, json: lock_json(&lock), text })
+}
+
+pub async fn release(
+    client: &Client,
+    prefix: &str,
+    key: &str,
+    token: Option<&str>,
+) -> Result<Answer> {
+    let released = match token {
+        Some(token) => client.force_release_holder(key, token).await?,
+        None => client.force_release(key).await?,
+    };
+    let text = match (released, token) {
+        (true, _) => format!("{key:?} is released\n"),
+        (false, Some(_)) => {
+            format!("{:?} has no holder with that token\n", format!("{prefix}{key}"))
+        }
+        (false, None) => not_held(prefix, key),
+    };
+    Ok(Answer {
+        status: u8::from(!released),
+        json: json!({ "key": key, "released": released }),
+        text,
+    })
+}
+
+fn not_held(prefix: &str, key: &str) -> String {
+    format!("{:?} is not held\n", format!("{prefix}{key}"))
+}
+
+pub fn lock_json(lock: &LockInfo) -> Value {
+    let millis = |span: Option<Duration>| span.map(|span| span.as_millis());
+    let holder = |holder: &Holder| {
+        json!({
+            "token": holder.token(),
+            "host": holder.host(),
+            "process": holder.process(),
+            "function": holder.function(),
+            "label": holder.label(),
+            "permits": holder.permits(),
+            "held_for_ms": millis(holder.held_for()),
+            "time_left_ms": millis(holder.time_left()),
+        })
+    };
+    json!({
+        "key": lock.key(),
+        "waiters": lock.waiters(),
+        "holders": lock.holders().iter().map(holder).collect::<Value>(),
+        "queue": lock.queue().iter().map(waiter_json).collect::<Value>(),
+    })
+}
+
+pub fn waiter_json(waiter: &Waiter) -> Value {
+    json!({ "host": waiter.host(), "process": waiter.process(), "function": waiter.function(), "label": waiter.label() })
+}

@@ -1,0 +1,161 @@
+//! `run`: a command under a lock.
+//!
+//! The watchdog renews with two thirds of `ttl` to go. If only a third is left, the command gets
+//! SIGTERM, and a quarter later SIGKILL. So it is gone before the lease can pass on.
+
+mod group;
+mod signals;
+
+use std::ffi::OsString;
+use std::io;
+use std::os::unix::process::ExitStatusExt;
+use std::path::Path;
+use std::time::Duration;
+
+use anyhow::Result;
+use lockattr::__tool::time_left;
+use lockattr::{Client, ErrorKind, Guard, Lock, LockError};
+use tokio::process::Command;
+use tokio::time::sleep;
+
+use crate::duration;
+use group::Group;
+pub use group::guard;
+use signals::Signals;
+
+const BUSY: u8 = 75;
+const LOST: u8 = 76;
+const FENCE: &str = "LOCKATTR_FENCE";
+
+/// The most that a command gets between SIGTERM and SIGKILL.
+const GRACE: Duration = Duration::from_secs(10);
+
+#[derive(clap::Args)]
+pub struct Job {
+    key: String,
+    /// How long the lock outlives a crash of this machine.
+    #[arg(long, default_value = "30s", value_parser = duration::parse)]
+    ttl: Duration,
+    /// How long to wait for the lock, or "forever". By default 3s, and none with --min-hold.
+    #[arg(long, value_parser = wait)]
+    wait: Option<Duration>,
+    /// Keep others out this long from the start, even if the command ends sooner.
+    #[arg(long, value_parser = duration::parse)]
+    min_hold: Option<Duration>,
+    /// Allow this many holders.
+    #[arg(long)]
+    permits: Option<u32>,
+    /// Share the lock with other readers.
+    #[arg(long)]
+    read: bool,
+    /// The program and its arguments, which no shell reads.
+    #[arg(last = true, required = true)]
+    command: Vec<OsString>,
+}
+
+fn wait(text: &str) -> Result<Duration, String> {
+    if text.trim().eq_ignore_ascii_case("forever") {
+        Ok(Duration::MAX)
+    } else {
+        duration::parse(text)
+    }
+}
+
+impl Job {
+    pub async fn run(&self, client: &Client) -> Result<u8> {
+        let mut signals = Signals::catch()?;
+        let taken = tokio::select! {
+            taken = self.take(client) => Ok(taken),
+            signal = signals.next() => Err(signal),
+        };
+        let status = match taken {
+            Ok(Ok((guard, fence))) => self.run_under(guard, fence, signals).await,
+            Ok(Err(error)) if error.kind() == ErrorKind::Busy => Ok(complain(BUSY, error)),
+            Ok(Err(error)) if error.kind() == ErrorKind::Lost => Ok(complain(LOST, error)),
+            Ok(Err(error)) => Err(error.into()),
+            Err(signal) => Ok(128 + signal as u8),
+        };
+        // After a loss there is nothing that is worth the wait.
+        if !matches!(status, Ok(LOST)) {
+            client.shutdown().await;
+        }
+        status
+    }
+
+    async fn take(&self, client: &Client) -> Result<(Guard, Option<i64>), LockError> {
+        // Its arguments may hold secrets.
+        let program = Path::new(&self.command[0]).file_name().unwrap_or_default();
+        let lock = client.lock(&self.key).ttl(self.ttl).label(program.display());
+        let lock = self.wait.into_iter().fold(lock, Lock::wait);
+        let lock = self.min_hold.into_iter().fold(lock, Lock::min_hold);
+        let lock = self.permits.into_iter().fold(lock, Lock::permits);
+        let guard = if self.read { lock.read() } else { lock }.acquire().await?;
+        match guard.fence().await {
+            Err(error) if error.kind() == ErrorKind::Config => Ok((guard, None)),
+            fence => Ok((guard, Some(fence?))),
+        }
+    }
+
+    async fn run_under(
+        &self,
+        guard: Guard,
+        fence: Option<i64>,
+        mut signals: Signals,
+    ) -> Result<u8> {
+        let mut command = Command::new(&self.command[0]);
+        command
+            .args(&self.command[1..])
+            .env_remove(FENCE)
+            .envs(fence.map(|fence| (FENCE, fence.to_string())));
+        let mut group = match Group::start(command) {
+            Ok(group) => group,
+            Err(error) => {
+                let status = if error.kind() == io::ErrorKind::NotFound { 127 } else { 126 };
+                return Ok(complain(
+                    status,
+                    format_args!("cannot run {:?}: {error}", self.command[0]),
+                ));
+            }
+        };
+        let status = loop {
+            tokio::select! {
+                biased;
+                status = group.wait() => break status?,
+                () = self.until_in_danger(&guard) => {
+                    let spare = time_left(&guard).unwrap_or(self.ttl).saturating_sub(self.ttl / 12);
+                    group.stop(spare.min(self.ttl / 4).min(GRACE)).await;
+                    drop(group);
+                    let why = guard.release().await.err().filter(|error| error.kind() == ErrorKind::Lost);
+                    let why = why.map_or_else(|| format!("lock {:?} was lost: it could not be renewed", self.key), |error| error.to_string());
+                    return Ok(complain(LOST, format_args!("{why}; the command was stopped")));
+                }
+                signal = signals.next() => group.send(signal),
+            }
+        };
+        drop(group);
+        match guard.release().await {
+            Err(error) if error.kind() == ErrorKind::Lost => Ok(complain(LOST, error)),
+            _ => {
+                Ok(status.code().or(status.signal().map(|signal| 128 + signal)).unwrap_or(1) as u8)
+            }
+        }
+    }
+
+    async fn until_in_danger(&self, guard: &Guard) {
+        while guard.is_held() {
+            let spare = time_left(guard).map_or(self.ttl, |left| left.saturating_sub(self.ttl / 3));
+            if spare.is_zero() {
+                return;
+            }
+            tokio::select! {
+                () = guard.lost() => {}
+                () = sleep(spare) => {}
+            }
+        }
+    }
+}
+
+fn complain(status: u8, message: impl std::fmt::Display) -> u8 {
+    eprintln!("lockctl: {message}");
+    status
+}
