@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::time::Duration;
 
+use crate::rings::Rings;
 use crate::scenario::Scenario;
 
 /// How many of the last events a failure shows.
@@ -29,6 +30,7 @@ pub struct History {
     pub grants_to_the_dead: BTreeSet<String>,
     /// The calls that have begun and not ended.
     pub open: BTreeSet<u64>,
+    pub rings: Rings,
     pub rooms: BTreeMap<String, Room>,
 }
 
@@ -84,7 +86,7 @@ impl Room {
 }
 
 pub struct Summary {
-    pub counts: [u64; 5],
+    pub counts: [u64; 6],
     pub digest: u64,
     pub failure: Option<String>,
 }
@@ -139,7 +141,8 @@ impl History {
                 scenario.seed
             )
         };
-        let counts = [self.calls, self.acquisitions, self.losses, faults, self.passes];
+        let counts =
+            [self.calls, self.acquisitions, self.losses, faults, self.passes, self.rings.broken];
         Summary { counts, digest: self.digest.finish(), failure: self.failure.as_ref().map(report) }
     }
 }

@@ -6,6 +6,7 @@
 
 mod faults;
 mod history;
+mod rings;
 mod scenario;
 mod server;
 mod truth;
@@ -40,7 +41,7 @@ thread_local! {
 
 fn run(seed: u64) -> Summary {
     let summary = std::panic::catch_unwind(|| world::run(seed));
-    let mut summary = summary.unwrap_or(Summary { counts: [0; 5], digest: 0, failure: None });
+    let mut summary = summary.unwrap_or(Summary { counts: [0; 6], digest: 0, failure: None });
     if let Some(panic) = PANIC.take() {
         summary.failure = Some(format!(
             "{}\nSeed {seed} failed: it {panic}",
@@ -73,7 +74,7 @@ fn main() -> ExitCode {
     });
 
     let (mut totals, mut digest, mut failed, end) =
-        ([0; 5], DefaultHasher::new(), 0, end.into_inner());
+        ([0; 6], DefaultHasher::new(), 0, end.into_inner());
     for (_, summary) in summaries.into_inner().unwrap().range(..end) {
         totals = std::array::from_fn(|at| totals[at] + summary.counts[at]);
         summary.digest.hash(&mut digest);
@@ -82,10 +83,10 @@ fn main() -> ExitCode {
             failed += 1;
         }
     }
-    let ([calls, acquisitions, losses, faults, passes], seeds, digest) =
+    let ([calls, acquisitions, losses, faults, passes, deadlocks], seeds, digest) =
         (totals, end - first, digest.finish());
     println!(
-        "{seeds} seeds, {failed} failed, {calls} calls, {acquisitions} acquisitions, {passes} passed on, {losses} lost, {faults} faults, digest {digest:016x}"
+        "{seeds} seeds, {failed} failed, {calls} calls, {acquisitions} acquisitions, {passes} passed on, {losses} lost, {deadlocks} deadlocks, {faults} faults, digest {digest:016x}"
     );
     ExitCode::from(failed)
 }

@@ -76,6 +76,8 @@ pub struct Scenario {
     /// Faults start until then.
     pub storm: Duration,
     pub rush: Option<Rush>,
+    /// Workers in each client whose nested calls take keys in any order.
+    pub crossers: usize,
     pub is_resp2: bool,
     pub is_sharded: bool,
 }
@@ -135,6 +137,7 @@ impl Scenario {
             drift: *random.choice(&[0.0, 0.009]).unwrap(),
             cancellations: *random.choice(&[0.0, 0.05, 0.3]).unwrap(),
             batched: *random.choice(&[0.0, 0.0, 0.4, 0.95]).unwrap(),
+            crossers: *random.choice(&[0, 0, 1, 2]).unwrap(),
             faults,
             rush,
             fault_gap: ms(random.u64(100..1200)),

@@ -49,11 +49,9 @@ impl World {
         for server in self.deciding_servers().iter().map(|server| server.borrow()) {
             for key in server.data.entries.keys() {
                 let name = String::from_utf8_lossy(key);
-                if let Some(entry) = server
-                    .data
-                    .get(key, server.now())
-                    .filter(|_| !name.contains("fence") && !name.contains("_token"))
-                {
+                if let Some(entry) = server.data.get(key, server.now()).filter(|_| {
+                    !["fence", "_token", ":waits:"].iter().any(|part| name.contains(part))
+                }) {
                     visit(&name, entry, server.now());
                 }
             }

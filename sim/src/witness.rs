@@ -8,6 +8,7 @@ use std::time::Duration;
 
 use lockattr::{ErrorKind, Lease, LockError};
 
+use crate::rings::{self, Party};
 use crate::scenario::{LONGEST_TTL, ms};
 use crate::workload::{Body, Call, Failure, Kind, SALE};
 use crate::world::{Phase, World};
@@ -54,6 +55,12 @@ impl Witness {
             has_finished: Cell::new(false),
             keys: RefCell::new(keys.clone()),
         };
+        if rings::KEYS.contains(&&*keys[0]) {
+            let (key, limit) = (keys[0].clone(), witness.limit());
+            history
+                .rings
+                .begin(id, Party { key, limit, under: call.under, began, has_entered: false });
+        }
         if witness.is_in_order() {
             history.room(&keys[0]).waiting.insert(id, (began, began.saturating_add(call.wait)));
         }
@@ -148,6 +155,7 @@ impl Witness {
         }
         let number = {
             let mut history = world.history.borrow_mut();
+            history.rings.enter(self.id);
             history.acquisitions += u64::from(self.call.inside.is_none());
             history.acquisitions
         };
@@ -265,6 +273,9 @@ impl Witness {
         let Err(Failure::Lock(error)) = outcome else { return };
         let held_for = self.entered.get().map_or(Duration::ZERO, |(at, _)| now - at);
         let is_right = match error.kind() {
+            ErrorKind::Busy if error.cycle().is_some() => {
+                self.world.history.borrow_mut().rings.chosen(self.id)
+            }
             ErrorKind::Busy
                 if self.call.keys[0] == SALE && self.began > self.world.calm_since() =>
             {
@@ -312,6 +323,7 @@ impl Drop for Witness {
     fn drop(&mut self) {
         let mut history = self.world.history.borrow_mut();
         history.open.remove(&self.id);
+        history.rings.end(self.id);
         if let Some(room) = history.rooms.get_mut(&self.call.keys[0]) {
             room.waiting.remove(&self.id);
         }

@@ -12,6 +12,7 @@ use lockattr::{Client, ErrorKind, Guard, Lease, LockError, Protocol, distributed
 use send_wrapper::SendWrapper;
 use tokio::time::{Instant, sleep, sleep_until, timeout};
 
+use crate::rings;
 use crate::scenario::{LONGEST_TTL, Rush, Scenario, Topology, ms};
 use crate::server::PORT;
 use crate::witness::Witness;
@@ -51,6 +52,8 @@ pub enum Body {
     Nest,
     /// A task of its own that tries its first key.
     Spawn,
+    /// A call on another of the keys that are taken in any order.
+    Cross(usize),
 }
 
 #[derive(Clone, Debug)]
@@ -70,6 +73,8 @@ pub struct Call {
     pub dropped_at: Option<(u32, bool)>,
     /// The call whose hold it shares.
     pub inside: Option<u64>,
+    /// The call whose body makes it, on another key.
+    pub under: Option<u64>,
 }
 
 #[derive(Debug)]
@@ -138,6 +143,7 @@ impl Call {
             dropped_at: (random.f64() < scenario.cancellations)
                 .then(|| (random.u32(1..7), random.bool())),
             inside: None,
+            under: None,
         };
         match (kind, random.u8(..10)) {
             (Kind::Segments(_), _) => {}
@@ -182,6 +188,7 @@ impl Call {
             body: Body::Sleep,
             dropped_at: None,
             inside,
+            under: None,
             ..*self
         }
     }
@@ -192,7 +199,7 @@ macro_rules! locked {
         #[distributed_lock(
             client = worker.client, ttl = call.ttl, wait = call.wait, retry = call.retry,
             renew = call.renew, min_hold = call.min_hold, max_hold = call.max_hold, guard = lease,
-            cooldown = call.cooldown,
+            cooldown = call.cooldown, label = witness.id(),
             $($option)*
         )]
         async fn $name(
@@ -338,6 +345,14 @@ impl Worker {
                     join(self.make(inner.clone()), self.make(Call { wait: ms(60_000), ..inner }))
                         .await;
                 }
+                Body::Cross(key) => {
+                    sleep(ms(5)).await;
+                    self.make(Call {
+                        under: Some(witness.id()),
+                        ..self.on_a_ring(call, key, witness.id())
+                    })
+                    .await;
+                }
                 Body::Spawn => {
                     let (worker, rival) =
                         (self.clone(), call.on(lease.key(), Kind::Write, Duration::ZERO, None));
@@ -388,6 +403,39 @@ impl Worker {
         }
     }
 
+    fn on_a_ring(&self, like: &Call, key: usize, number: u64) -> Call {
+        let scenario = &self.world.scenario;
+        let kind = match key {
+            0 if scenario.topology != Topology::Redisson && number % 3 > 0 => Kind::Read,
+            1 if scenario.has_queue() => Kind::Permits(2),
+            _ => Kind::Write,
+        };
+        let wait = [Duration::MAX, Duration::MAX, ms(4000), ms(450)][(number / 3 % 4) as usize];
+        Call {
+            ttl: ms(1000),
+            retry: ms(100),
+            renew: true,
+            ..like.on(rings::KEYS[key], kind, wait, None)
+        }
+    }
+
+    async fn cross(self, host: usize, mut random: Rng) {
+        while self.world.phase() < Phase::Draining {
+            let (like, outer) = (
+                Call::random(&self.world.scenario, &mut random),
+                random.usize(..rings::KEYS.len()),
+            );
+            let inner = (outer + random.usize(1..rings::KEYS.len())) % rings::KEYS.len();
+            self.make(Call {
+                body: Body::Cross(inner),
+                ..self.on_a_ring(&like, outer, random.u64(..))
+            })
+            .await;
+            sleep(ms(random.u64(..30))).await;
+        }
+        self.world.state.borrow_mut().processes[host].1 -= 1;
+    }
+
     async fn work(self, host: usize, mut random: Rng) {
         while self.world.phase() < Phase::Draining {
             self.make(Call::random(&self.world.scenario, &mut random)).await;
@@ -415,7 +463,8 @@ fn client(scenario: &Scenario) -> Result<Client, LockError> {
 
 pub async fn process(world: Rc<World>, host: usize) -> turmoil::Result {
     let process = simulated_system::new_process();
-    world.state.borrow_mut().processes[host] = (process, world.scenario.workers);
+    world.state.borrow_mut().processes[host] =
+        (process, world.scenario.workers + world.scenario.crossers);
     let main = async {
         // Until the servers listen.
         sleep(ms(5)).await;
@@ -423,6 +472,11 @@ pub async fn process(world: Rc<World>, host: usize) -> turmoil::Result {
         for _ in 0..world.scenario.workers {
             worker.spawn(
                 worker.clone().work(host, Rng::with_seed(simulated_system::random().into())),
+            );
+        }
+        for _ in 0..world.scenario.crossers {
+            worker.spawn(
+                worker.clone().cross(host, Rng::with_seed(simulated_system::random().into())),
             );
         }
         if let Some(rush) = world.scenario.rush {

@@ -15,7 +15,7 @@ use crate::workload;
 
 /// For how long calls go on in the calm, and how long the last of them may then take.
 const CALM: Duration = ms(1000);
-const PROGRESS: Duration = ms(20_000);
+const PROGRESS: Duration = ms(30_000);
 
 /// What is left this long after the last call is left for good: `min_hold` has passed, and the
 /// releases in doubt have been repeated.
@@ -128,6 +128,15 @@ impl World {
         }
     }
 
+    fn check_deadlocks(&self) {
+        let calm_since =
+            if self.scenario.faults.is_empty() { Duration::ZERO } else { self.calm_since() };
+        if self.now().saturating_sub(calm_since) > ms(2000) {
+            let stuck = self.history.borrow().rings.overdue(self.now(), self.scenario.has_queue());
+            self.check(stuck.is_empty(), || format!("the deadlock of {stuck:?} was not broken"));
+        }
+    }
+
     /// The servers whose word on a lock counts.
     pub fn deciding_servers(&self) -> &[Shared] {
         match self.scenario.topology {
@@ -164,6 +173,7 @@ impl Run<'_> {
             self.faults.step(&self.world, &mut self.sim);
             if now.as_millis().is_multiple_of(50) {
                 self.world.check_dead_waiters();
+                self.world.check_deadlocks();
             }
             let stepped = self.sim.step();
             self.world.check(stepped.is_ok(), || format!("a host failed: {stepped:?}"));
