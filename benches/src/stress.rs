@@ -54,6 +54,8 @@ pub async fn report(only: &[String]) -> Result<()> {
     }
     if wanted("rest") {
         segments().await?;
+        listing().await?;
+        ring().await?;
         tokio::task::spawn_blocking(dropped_runtime).await??;
         std::thread::Builder::new()
             .stack_size(1 << 28)
@@ -281,6 +283,51 @@ async fn segments() -> Result<()> {
     println!(
         "| 100 callers wait 3 s on 1,000 held segments | {} scripts, {growth} MB more |",
         server.scripts_run()
+    );
+    Ok(())
+}
+
+async fn listing() -> Result<()> {
+    let server = Server::with("enable-debug-command yes");
+    server.run(&["DEBUG", "POPULATE", "900000"]);
+    let (client, mut guards) = (server.client(), Vec::new());
+    for batch in 0..10 {
+        guards.push(
+            client
+                .lock_all((0..10_000).map(|key| format!("{batch}:{key}")))
+                .ttl(ms(600_000))
+                .wait_forever()
+                .acquire()
+                .await?,
+        );
+    }
+    let start = Instant::now();
+    let listed = client.list().await?.len();
+    println!("| `list` among 1,000,000 keys | {listed} locks in {:.1?} |", start.elapsed());
+    Ok(())
+}
+
+async fn ring() -> Result<()> {
+    let (server, mut times) = (Server::start(), Vec::new());
+    for length in [2, 20, 100] {
+        let (start, mut calls) = (Arc::new(Barrier::new(length + 1)), JoinSet::new());
+        for number in 0..length {
+            let (client, start) = (server.client(), start.clone());
+            let inner = client.lock(((number + 1) % length).to_string()).wait_forever();
+            calls.spawn(client.lock(number.to_string()).run(async move {
+                start.wait().await;
+                inner.run(async {}).await.err().map(|_| Instant::now())
+            }));
+        }
+        start.wait().await;
+        let began = Instant::now();
+        let ended: Vec<_> = calls.join_all().await.into_iter().flatten().flatten().collect();
+        anyhow::ensure!(ended.len() == 1, "{} waits were ended", ended.len());
+        times.push(format!("{:.2?}", ended[0] - began));
+    }
+    println!(
+        "| A deadlock among 2, 20 and 100 clients | One wait is ended, after {} |",
+        times.join(", ")
     );
     Ok(())
 }
