@@ -304,6 +304,9 @@ async fn listing() -> Result<()> {
     let start = Instant::now();
     let listed = client.list().await?.len();
     println!("| `list` among 1,000,000 keys | {listed} locks in {:.1?} |", start.elapsed());
+    for guard in guards {
+        guard.release().await?;
+    }
     Ok(())
 }
 
