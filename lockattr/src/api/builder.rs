@@ -75,7 +75,7 @@ impl ClientBuilder {
         self
     }
 
-    /// How long Redis may take to answer before its connection is replaced; 1 s by default.
+    /// How long the server may take to answer before its connection is replaced; 1 s by default.
     pub fn io_timeout(mut self, timeout: Duration) -> Self {
         self.settings.io_timeout = timeout;
         self

@@ -31,7 +31,7 @@ impl Guard {
         Self { lease, keeper }
     }
 
-    /// Releases the lock, and waits for Redis to confirm, for at most one I/O timeout. While
+    /// Releases the lock, and waits for the server to confirm, for at most one I/O timeout. While
     /// there is a [`Retained`](crate::Retained), it leaves the release to that.
     ///
     /// # Errors

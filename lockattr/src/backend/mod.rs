@@ -14,6 +14,8 @@ mod redis;
 mod remote;
 pub(crate) mod retry;
 mod settings;
+#[cfg(feature = "tls")]
+mod tls;
 
 use std::sync::{Arc, Weak};
 use std::time::Duration;

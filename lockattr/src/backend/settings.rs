@@ -34,6 +34,13 @@ pub(crate) struct Certificates {
     pub(crate) server_name: Option<String>,
 }
 
+#[cfg(feature = "tls")]
+impl Certificates {
+    pub(super) fn is_any(&self) -> bool {
+        self.roots.is_some() || self.identity.is_some() || self.server_name.is_some()
+    }
+}
+
 #[derive(Clone)]
 pub(crate) struct Settings {
     pub(crate) urls: Vec<String>,

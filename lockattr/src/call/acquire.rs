@@ -49,7 +49,7 @@ pub(super) async fn acquire(request: &Request) -> Result<(Keeper, Lease)> {
             None if has_waited && granted.elapsed() < granted - request.began => {
                 LockError::delayed(request.began.elapsed())
             }
-            None => LockError::unavailable("Redis did not answer"),
+            None => LockError::unavailable("the server did not answer"),
         };
         if request.wait.is_over() {
             return Err(error.for_key(lease.key()));

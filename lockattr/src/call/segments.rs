@@ -139,7 +139,7 @@ pub(super) async fn take_one(request: &Request, terms: Terms) -> Result<Taken> {
 }
 
 fn silence() -> LockError {
-    LockError::unavailable("Redis did not answer")
+    LockError::unavailable("the server did not answer")
 }
 
 impl Search<'_> {

@@ -124,7 +124,7 @@ impl Lease {
     ///
     /// # Errors
     ///
-    /// `Lost` or `HeldTooLong` once the lease has ended, `Unavailable` if Redis does not answer,
+    /// `Lost` or `HeldTooLong` once the lease has ended, `Unavailable` if the server does not answer,
     /// and `Config` on a quorum.
     pub async fn fence(&self) -> Result<i64, LockError> {
         self.highest_fence().boxed().await

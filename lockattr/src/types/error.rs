@@ -13,7 +13,7 @@ pub enum ErrorKind {
     /// Someone else held the lock for all of `wait`, or would have: see [`LockError::cycle`]. The body
     /// did not start.
     Busy,
-    /// Redis did not answer, or too few replicas or servers did. The body did not start.
+    /// The server did not answer, or too few replicas or servers did. The body did not start.
     Unavailable,
     /// No client, a bad URL, refused credentials or ACL, or an option that the backend lacks. The
     /// body did not start.
@@ -96,7 +96,7 @@ impl LockError {
         Self::new(ErrorKind::Unavailable, cause)
     }
 
-    /// Marks a failed request that Redis may have carried out, or may yet.
+    /// Marks a failed request that the server may have carried out, or may yet.
     pub(crate) fn in_doubt(mut self) -> Self {
         Arc::make_mut(&mut self.0).in_doubt = true;
         self

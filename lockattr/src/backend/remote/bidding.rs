@@ -186,7 +186,7 @@ impl Bidder {
             (Some(error), _) => error,
             (None, Some(key)) => LockError::delayed(waited).for_key(self.remote.prefix.short(key)),
             (None, None) => LockError::unavailable(format!(
-                "Redis did not answer for {:.0?}",
+                "the server did not answer for {:.0?}",
                 now - self.arrived
             )),
         }

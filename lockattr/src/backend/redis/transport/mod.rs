@@ -24,8 +24,6 @@ mod sentinel;
 mod session;
 #[cfg(feature = "cluster")]
 mod slot;
-#[cfg(feature = "tls")]
-mod tls;
 mod url;
 
 use std::sync::Arc;

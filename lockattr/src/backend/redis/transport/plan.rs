@@ -7,6 +7,8 @@ use std::time::Duration;
 use super::node::Node;
 use super::url::{self, Address, Shape, Url};
 use super::{Net, Topology};
+#[cfg(feature = "tls")]
+use crate::backend::tls::{Proof, Tls};
 use crate::backend::{Credentials, Provider, Settings};
 use crate::types::error::{LockError, Result};
 
@@ -23,7 +25,7 @@ pub(crate) struct Plan {
     url: Url,
     settings: Settings,
     #[cfg(feature = "tls")]
-    tls: Option<Arc<super::tls::Tls>>,
+    tls: Option<Arc<Tls>>,
 }
 
 /// Takes a channel and its message, or `None` when a connection has ended with its subscriptions.
@@ -41,7 +43,7 @@ pub(super) struct Context {
     pub(super) credentials: Option<Credentials>,
     pub(super) provider: Option<Arc<Provider>>,
     #[cfg(feature = "tls")]
-    pub(super) tls: Option<Arc<super::tls::Tls>>,
+    pub(super) tls: Option<Arc<Tls>>,
     pub(super) listener: Box<dyn Listener>,
     /// A subscription has been refused or left out.
     pub(super) is_deaf: AtomicBool,
@@ -69,7 +71,7 @@ impl Plan {
         let plan = |url| {
             Ok(Self {
                 #[cfg(feature = "tls")]
-                tls: super::tls::Tls::new(&url, settings)?,
+                tls: tls(&url, settings)?,
                 url,
                 settings: settings.clone(),
             })
@@ -152,4 +154,24 @@ impl Plan {
             eviction_warned: AtomicBool::new(true),
         }
     }
+}
+
+#[cfg(feature = "tls")]
+fn tls(url: &Url, settings: &Settings) -> Result<Option<Arc<Tls>>> {
+    let mut given = settings.tls.clone();
+    given.server_name = given.server_name.or_else(|| url.tls_server_name.clone());
+    if !url.tls {
+        let cause = "TLS certificates or a server name are set, but the URL is not encrypted: use rediss://";
+        return if given.is_any() { Err(LockError::config(cause)) } else { Ok(None) };
+    }
+    let seeds = url.addresses.iter().filter_map(|address| match address {
+        Address::Tcp(host, _) => Some(host.as_str()),
+        Address::Unix(_) => None,
+    });
+    let proof = if url.is_insecure { Proof::Nothing } else { Proof::ChainAndName };
+    let tls = Tls::new(&given, proof, &seeds.collect::<Vec<_>>())?;
+    if url.is_insecure {
+        crate::env::report(|| tracing::warn!("TLS certificates are not checked, as the URL asks"));
+    }
+    Ok(Some(Arc::new(tls)))
 }

@@ -73,7 +73,7 @@ impl News {
         match (&self.failure, &self.holder) {
             (Some(failure), _) => Some(failure.retold()),
             _ if silence >= tolerated => {
-                Some(LockError::unavailable(format!("Redis did not answer for {silence:.0?}")))
+                Some(LockError::unavailable(format!("the server did not answer for {silence:.0?}")))
             }
             _ if !self.is_held => None,
             (None, Some(holder)) => Some(LockError::busy(holder, waited)),

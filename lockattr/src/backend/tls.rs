@@ -1,4 +1,4 @@
-//! TLS for `rediss://`. It leaves the redis crate's features and the process's crypto provider alone.
+//! TLS for every backend. It leaves the drivers' features and the process's crypto provider alone.
 
 use std::io;
 use std::sync::Arc;
@@ -9,15 +9,25 @@ use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, Server
 use rustls::crypto::{CryptoProvider, verify_tls12_signature, verify_tls13_signature};
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName, UnixTime};
-use rustls::{ClientConfig, DigitallySignedStruct, RootCertStore, SignatureScheme};
+use rustls::{
+    CertificateError, ClientConfig, DigitallySignedStruct, RootCertStore, SignatureScheme,
+};
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio_rustls::TlsConnector;
 use tokio_rustls::client::TlsStream;
 
-use super::url::{Address, Url};
-use crate::backend::Settings;
-use crate::env;
+use super::settings::Certificates;
 use crate::types::error::{LockError, Result};
+
+/// What a server's certificate must prove.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) enum Proof {
+    Nothing,
+    /// That a trusted root has signed it, for any name.
+    #[cfg_attr(not(feature = "postgres"), allow(dead_code))]
+    Chain,
+    ChainAndName,
+}
 
 pub(super) struct Tls {
     /// `None` for the system's.
@@ -26,9 +36,9 @@ pub(super) struct Tls {
     server_name: Option<ServerName<'static>>,
     /// The URL's first host, for a node that announces an address which its certificate lacks.
     seed_name: Option<ServerName<'static>>,
-    is_insecure: bool,
+    proof: Proof,
     /// Made at the first connection, by when the program has chosen its provider.
-    connector: OnceCell<TlsConnector>,
+    config: OnceCell<Arc<ClientConfig>>,
 }
 
 fn certificates(pem: &[u8]) -> Result<Vec<CertificateDer<'static>>> {
@@ -37,45 +47,38 @@ fn certificates(pem: &[u8]) -> Result<Vec<CertificateDer<'static>>> {
     found.ok().filter(|found| !found.is_empty()).ok_or_else(|| LockError::config(cause))
 }
 
+fn unusable(cause: impl std::fmt::Display) -> io::Error {
+    io::Error::other(format!("the certificates cannot be used: {cause}"))
+}
+
 impl Tls {
-    pub(super) fn new(url: &Url, settings: &Settings) -> Result<Option<Arc<Self>>> {
-        let (given, server_name) =
-            (&settings.tls, settings.tls.server_name.as_ref().or(url.tls_server_name.as_ref()));
-        if !url.tls {
-            let is_set = given.roots.is_some() || given.identity.is_some() || server_name.is_some();
-            let cause = "TLS certificates or a server name are set, but the URL is not encrypted: use rediss://";
-            return if is_set { Err(LockError::config(cause)) } else { Ok(None) };
-        }
+    pub(super) fn new(given: &Certificates, proof: Proof, seeds: &[&str]) -> Result<Self> {
         // The parser's message can quote a line of the private key.
         let key = |pem| {
             PrivateKeyDer::from_pem_slice(pem)
                 .map_err(|_| LockError::config("the TLS private key is not valid PEM"))
         };
         let name = |name: &String| ServerName::try_from(name.clone());
-        let tls = Self {
+        Ok(Self {
             roots: given.roots.as_deref().map(certificates).transpose()?,
             identity: given
                 .identity
                 .as_ref()
                 .map(|(chain, pem)| Ok::<_, LockError>((certificates(chain)?, key(pem)?)))
                 .transpose()?,
-            server_name: server_name
+            server_name: given
+                .server_name
+                .as_ref()
                 .map(name)
                 .transpose()
                 .map_err(|_| LockError::config("`tls_server_name` is not a host name"))?,
-            seed_name: url.addresses.iter().find_map(|address| match address {
-                Address::Tcp(host, _) => {
-                    name(host).ok().filter(|name| matches!(name, ServerName::DnsName(_)))
-                }
-                Address::Unix(_) => None,
-            }),
-            is_insecure: url.is_insecure,
-            connector: OnceCell::new(),
-        };
-        if tls.is_insecure {
-            env::report(|| tracing::warn!("TLS certificates are not checked, as the URL asks"));
-        }
-        Ok(Some(Arc::new(tls)))
+            seed_name: seeds
+                .iter()
+                .filter_map(|host| ServerName::try_from(host.to_string()).ok())
+                .find(|name| matches!(name, ServerName::DnsName(_))),
+            proof,
+            config: OnceCell::new(),
+        })
     }
 
     pub(super) async fn connect<S: AsyncRead + AsyncWrite + Unpin>(
@@ -83,25 +86,22 @@ impl Tls {
         host: &str,
         stream: S,
     ) -> io::Result<TlsStream<S>> {
-        let unusable = |cause: &dyn std::fmt::Display| {
-            io::Error::other(format!("the certificates cannot be used: {cause}"))
-        };
-        let connector = self
-            .connector
-            .get_or_try_init(|| self.connector())
-            .map_err(|error| unusable(&error))?;
         let name =
             self.server_name.clone().map_or_else(|| ServerName::try_from(host.to_owned()), Ok);
-        connector.connect(name.map_err(|error| unusable(&error))?, stream).await
+        TlsConnector::from(self.config()?.clone()).connect(name.map_err(unusable)?, stream).await
     }
 
-    fn connector(&self) -> Result<TlsConnector, rustls::Error> {
+    pub(super) fn config(&self) -> io::Result<&Arc<ClientConfig>> {
+        self.config.get_or_try_init(|| self.configure().map(Arc::new)).map_err(unusable)
+    }
+
+    fn configure(&self) -> Result<ClientConfig, rustls::Error> {
         // ring has no post-quantum key exchange, and a program that wants it installs its own provider.
         #[allow(deprecated)]
         let provider = CryptoProvider::get_default()
             .cloned()
             .unwrap_or_else(|| rustls::crypto::ring::default_provider().into());
-        let chains = (!self.is_insecure).then(|| {
+        let chains = (self.proof != Proof::Nothing).then(|| {
             let mut roots = RootCertStore::empty();
             roots.add_parsable_certificates(
                 self.roots
@@ -116,16 +116,17 @@ impl Tls {
                 .map_err(|error| rustls::Error::General(error.to_string()))?,
             pinned: self.roots.clone().unwrap_or_default(),
             seed_name: self.seed_name.clone().filter(|_| self.server_name.is_none()),
+            server_name: self.server_name.clone(),
+            proof: self.proof,
             provider: provider.clone(),
         };
         let builder =
             ClientConfig::builder_with_provider(provider).with_safe_default_protocol_versions()?;
         let builder = builder.dangerous().with_custom_certificate_verifier(Arc::new(verifier));
-        let config = match &self.identity {
-            Some((chain, key)) => builder.with_client_auth_cert(chain.clone(), key.clone_key())?,
-            None => builder.with_no_client_auth(),
-        };
-        Ok(Arc::new(config).into())
+        match &self.identity {
+            Some((chain, key)) => builder.with_client_auth_cert(chain.clone(), key.clone_key()),
+            None => Ok(builder.with_no_client_auth()),
+        }
     }
 }
 
@@ -137,10 +138,20 @@ struct Verifier {
     /// A certificate that is itself among the user's roots is trusted as it is.
     pinned: Vec<CertificateDer<'static>>,
     seed_name: Option<ServerName<'static>>,
+    server_name: Option<ServerName<'static>>,
+    proof: Proof,
     provider: Arc<CryptoProvider>,
 }
 
 type Verdict<T> = Result<T, rustls::Error>;
+
+fn is_about_the_name(error: &rustls::Error) -> bool {
+    use CertificateError::{NotValidForName, NotValidForNameContext};
+    matches!(
+        error,
+        rustls::Error::InvalidCertificate(NotValidForName | NotValidForNameContext { .. })
+    )
+}
 
 impl ServerCertVerifier for Verifier {
     fn verify_server_cert(
@@ -156,9 +167,15 @@ impl ServerCertVerifier for Verifier {
             return Ok(ServerCertVerified::assertion());
         };
         let verify = |name| chains.verify_server_cert(certificate, intermediates, name, ocsp, now);
-        verify(name).or_else(|error| match (name, &self.seed_name) {
-            (ServerName::IpAddress(_), Some(seed)) => verify(seed),
-            _ => Err(error),
+        verify(self.server_name.as_ref().unwrap_or(name)).or_else(|error| {
+            match (name, &self.seed_name) {
+                // The name is checked last.
+                _ if self.proof == Proof::Chain && is_about_the_name(&error) => {
+                    Ok(ServerCertVerified::assertion())
+                }
+                (ServerName::IpAddress(_), Some(seed)) => verify(seed),
+                _ => Err(error),
+            }
         })
     }
 
