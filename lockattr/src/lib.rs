@@ -19,7 +19,7 @@
 //! call fails. [`Client::lock`] does the same without the attribute.
 //!
 //! Async calls need a tokio runtime with its I/O and time drivers on, as `#[tokio::main]` gives. The
-//! features `cluster`, `sentinel`, `tls`, `testing`, `metrics` (for that crate's 0.25) and `metrics-0-24` are
+//! features `cluster`, `sentinel`, `tls`, `postgres`, `testing`, `metrics` (for that crate's 0.25) and `metrics-0-24` are
 //! off by default.
 
 #![cfg_attr(docsrs, feature(doc_cfg))]
@@ -48,3 +48,9 @@ pub use lease::{Lease, Retained};
 pub use lockattr_macros::distributed_lock;
 pub use types::error::{ErrorKind, LockError};
 pub use types::info::{Holder, LockInfo, Waiter};
+
+/// Locks in PostgreSQL, for a `postgres://` URL.
+#[cfg(feature = "postgres")]
+pub mod postgres {
+    pub use crate::backend::postgres::SCHEMA;
+}

@@ -2,7 +2,7 @@
 
 use lockattr::{Client, ClientBuilder, Protocol};
 
-use crate::{Cluster, Sentinels, Server, Twemproxy};
+use crate::{Cluster, PgBouncer, Postgres, Sentinels, Server, Twemproxy};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
 pub enum Topology {
@@ -18,6 +18,9 @@ pub enum Topology {
     Resp2,
     OneNodeCluster,
     Twemproxy,
+    Postgres,
+    /// PostgreSQL behind it, in transaction mode.
+    PgBouncer,
 }
 
 pub enum Deployment {
@@ -26,6 +29,9 @@ pub enum Deployment {
     Sentinel(Sentinels),
     Cluster(Cluster),
     Twemproxy(Twemproxy),
+    /// The primary, and any standby.
+    Postgres(Vec<Postgres>),
+    PgBouncer(PgBouncer, Postgres),
 }
 
 impl Topology {
@@ -47,6 +53,11 @@ impl Deployment {
             Topology::Memory => Self::Memory(Client::in_memory()),
             Topology::OneNodeCluster => Self::Servers(topology, vec![Server::one_node_cluster("")]),
             Topology::Twemproxy => Self::Twemproxy(Twemproxy::start()),
+            Topology::Postgres => Self::Postgres(vec![Postgres::start()]),
+            Topology::PgBouncer => {
+                let server = Postgres::start();
+                Self::PgBouncer(PgBouncer::to(&server), server)
+            }
             Topology::Single | Topology::Redisson | Topology::Resp2 => {
                 Self::Servers(topology, vec![Server::start()])
             }
@@ -68,6 +79,8 @@ impl Deployment {
             Self::Sentinel(_) => Topology::Sentinel,
             Self::Cluster(_) => Topology::Cluster,
             Self::Twemproxy(_) => Topology::Twemproxy,
+            Self::Postgres(_) => Topology::Postgres,
+            Self::PgBouncer(..) => Topology::PgBouncer,
         }
     }
 
@@ -78,12 +91,41 @@ impl Deployment {
             Self::Sentinel(sentinels) => vec![sentinels.url()],
             Self::Cluster(cluster) => vec![cluster.url()],
             Self::Twemproxy(proxy) => vec![proxy.url()],
+            Self::Postgres(servers) => vec![servers[0].url()],
+            Self::PgBouncer(pooler, _) => vec![pooler.url()],
         }
     }
 
+    pub fn postgres(&self) -> Option<&Postgres> {
+        match self {
+            Self::Postgres(servers) => servers.first(),
+            Self::PgBouncer(_, server) => Some(server),
+            _ => None,
+        }
+    }
+
+    /// All that is stored of locks, on any server.
+    pub fn keys(&self) -> Vec<String> {
+        self.servers()
+            .iter()
+            .flat_map(Server::keys)
+            .chain(self.postgres().into_iter().flat_map(Postgres::keys))
+            .collect()
+    }
+
+    /// For each server.
+    pub fn cpu_seconds(&self) -> Vec<f64> {
+        self.servers()
+            .iter()
+            .map(Server::cpu_seconds)
+            .chain(self.postgres().map(Postgres::cpu_seconds))
+            .collect()
+    }
+
+    /// Its Redis servers.
     pub fn servers(&self) -> &[Server] {
         match self {
-            Self::Memory(_) => &[],
+            Self::Memory(_) | Self::Postgres(_) | Self::PgBouncer(..) => &[],
             Self::Servers(_, servers)
             | Self::Sentinel(Sentinels { servers, .. })
             | Self::Twemproxy(Twemproxy { shards: servers, .. })

@@ -2,6 +2,7 @@
 
 mod cluster;
 mod deployment;
+mod postgres;
 mod process;
 mod proxy;
 mod sentinel;
@@ -15,6 +16,7 @@ use std::time::{Duration, Instant};
 pub use cluster::Cluster;
 pub use deployment::{Deployment, Topology};
 use lockattr::{Client, ErrorKind, LockError};
+pub use postgres::{PgBouncer, Postgres, give_away};
 pub use process::Process;
 pub use proxy::{Proxy, Trap};
 pub use sentinel::Sentinels;
@@ -139,4 +141,6 @@ mod manual {
     struct Deployment;
     #[doc = include_str!("../../docs/spring.md")]
     struct Spring;
+    #[doc = include_str!("../../docs/postgres.md")]
+    struct Postgres;
 }

@@ -7,9 +7,10 @@ use std::path::Path;
 const LAYERS: [&str; 7] = ["expansion", "api", "call", "lease", "backend", "env", "types"];
 
 /// Each part of a layer, and the parts beside it that it must not know of.
-const APART: [(&str, &[&str]); 3] = [
-    ("backend/remote", &["memory", "redis"]),
+const APART: [(&str, &[&str]); 4] = [
+    ("backend/remote", &["memory", "postgres", "redis"]),
     ("backend/memory", &["redis", "remote"]),
+    ("backend/postgres", &["memory", "redis"]),
     ("backend/redis/transport", &["remote", "native", "quorum", "redisson", "wire"]),
 ];
 

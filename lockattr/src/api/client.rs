@@ -25,9 +25,10 @@ use crate::types::telemetry::Site;
 /// | `memory://` | |
 /// | `redis+sentinel://[user:password@]h1:p,h2:p/NAME[/db]` | `sentinel` |
 /// | `redis+cluster://[user:password@]h1:p,h2:p` | `cluster` |
+/// | `postgres://[user:password@]host[:port]/database[?sslmode=require]`, as libpq reads it | `postgres` |
 /// | `rediss://`, `rediss+sentinel://`, `rediss+cluster://` | also `tls` |
 ///
-/// The query also takes `prefix`, `replicas`, `protocol=resp2`, `sentinel_user`, `sentinel_pass`,
+/// A Redis URL's query also takes `prefix`, `replicas`, `protocol=resp2`, `sentinel_user`, `sentinel_pass`,
 /// `tls_server_name` and `ssl_cert_reqs=none`. A call on the builder wins over the URL.
 #[derive(Clone)]
 pub struct Client {

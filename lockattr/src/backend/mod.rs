@@ -5,10 +5,13 @@
 //! whatever it had taken or queued for, however long that takes.
 //!
 //! `memory` keeps locks in the process. `remote` does the waiting and the clean-up for any server,
-//! and asks of it only the requests of a `Store`; `redis` has three of those. `open` picks by URL.
+//! and asks of it only the requests of a `Store`; `redis` has three of those, and
+//! `postgres` one. `open` picks by URL.
 
 mod memory;
 mod open;
+#[cfg(feature = "postgres")]
+pub(crate) mod postgres;
 mod provider;
 mod redis;
 mod remote;

@@ -17,6 +17,12 @@ pub(crate) fn open(settings: &mut Settings, mint: &Arc<Mint>) -> Result<Arc<dyn 
         "memory" => {
             Err(LockError::config("memory:// takes no name: share locks by cloning the client"))
         }
+        #[cfg(feature = "postgres")]
+        "postgres" | "postgresql" => super::postgres::open(settings, mint),
+        #[cfg(not(feature = "postgres"))]
+        "postgres" | "postgresql" => Err(LockError::config(
+            "postgres:// needs a cargo feature that is off: add `features = [\"postgres\"]` to lockattr",
+        )),
         _ => redis::open(settings, mint),
     }
 }

@@ -74,7 +74,7 @@ impl Needs {
             Topology::Redisson => {
                 matches!(self, Self::Nothing | Self::Fence | Self::WakeUps | Self::List)
             }
-            Topology::Resp2 => self != Self::WakeUps,
+            Topology::Resp2 | Topology::PgBouncer => self != Self::WakeUps,
             Topology::Twemproxy => !matches!(self, Self::WakeUps | Self::List),
             _ => true,
         }
@@ -166,6 +166,11 @@ async fn conform(topology: Topology) {
     let outcomes: Vec<_> = stream::iter(cases).map(run).buffer_unordered(5).collect().await;
     let failed: Vec<_> = outcomes.into_iter().flatten().collect();
     assert!(failed.is_empty(), "failed on {topology:?}: {failed:?}");
+    if let Some(server) = deployment.postgres() {
+        let sweeper = deployment.client("");
+        sweeper.ping().await.unwrap();
+        eventually!("no row is left", server.keys().is_empty());
+    }
 }
 
 macro_rules! backends {
@@ -179,6 +184,7 @@ macro_rules! backends {
 
 backends!(memory: Memory, single: Single, replicated: Replicated, sentinel: Sentinel, cluster: Cluster, quorum: Quorum, redisson: Redisson);
 backends!(resp2: Resp2, one_node_cluster: OneNodeCluster, twemproxy: Twemproxy);
+backends!(postgres: Postgres, pgbouncer: PgBouncer);
 
 #[tokio::test(start_paused = true)]
 async fn memory_under_a_paused_clock() {

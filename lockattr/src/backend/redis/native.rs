@@ -122,7 +122,7 @@ impl Store for Native {
 
     fn seize(&self, key: &Key, token: &Token, terms: Terms) -> Sent<Seized> {
         if terms.limit != Limit::EXCLUSIVE {
-            let request = self.exchanging(key, &wire::one_try(token, terms));
+            let request = self.exchanging(key, &Batch::one_try(token, terms));
             return wire::send_tracked(&self.net, request.replicated(), wire::SEIZED);
         }
         let request = Request::command("SET", key)

@@ -75,7 +75,7 @@ impl Store for Redisson {
 
     fn seize(&self, key: &Key, token: &Token, terms: Terms) -> Sent<Seized> {
         let request =
-            self.request("exchange", key).arg(wire::steps(&wire::one_try(token, terms), 0));
+            self.request("exchange", key).arg(wire::steps(&Batch::one_try(token, terms), 0));
         wire::send_tracked(&self.net, request.replicated(), wire::SEIZED)
     }
 

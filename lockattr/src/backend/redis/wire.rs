@@ -14,10 +14,9 @@ use crate::env;
 use crate::types::error::{LockError, Result};
 use crate::types::info::{Holder, LockInfo, Waiter};
 use crate::types::key::Key;
-use crate::types::options::{Limit, Terms};
+use crate::types::options::Limit;
 use crate::types::receipt::Receipt;
 use crate::types::time::millis;
-use crate::types::token::Token;
 
 /// A line's request avoids a connection that has been silent for this long.
 const STALLED: Duration = Duration::from_millis(150);
@@ -75,10 +74,6 @@ fn is_info(reply: &Value) -> bool {
     matches!(fields(reply), [Value::Int(_), Value::Array(holders), Value::Array(queue)] if holders.iter().chain(queue).all(is_holder))
 }
 
-pub(super) fn one_try(token: &Token, terms: Terms) -> Batch {
-    Batch { asks: vec![Ask { token: token.clone(), terms, waits: false }], ..Batch::default() }
-}
-
 /// The stamp has a fixed width, so that a check-in can overwrite the last.
 pub(super) fn steps(batch: &Batch, stamp: u64) -> String {
     let mut text = format!("{stamp:011}{}", if batch.is_complete { " complete" } else { "" });
@@ -106,25 +101,16 @@ fn holder((token, left, limit): RawHolder) -> Holder {
 pub(super) fn report(value: Value, asks: usize) -> Result<Report> {
     let (letters, granted, queued, crowd, raw): (String, Vec<u64>, usize, usize, RawHolder) =
         parse(value)?;
-    let answer = |letter| match letter {
-        b'g' => Some(Answer::Granted),
-        b'q' => Some(Answer::Queued),
-        b'r' => Some(Answer::Refused),
-        _ => None,
-    };
-    let answers = letters.bytes().map(answer).collect::<Option<Vec<_>>>();
-    let answers = answers.filter(|answers| answers.len() == asks).ok_or_else(odd_reply)?;
+    let answers = Answer::list(&letters, asks).ok_or_else(odd_reply)?;
     let holder = (!raw.0.is_empty() || raw.1 != 0).then(|| holder(raw));
     Ok(Report { answers, granted, queued, crowd, holder, is_contested: false })
 }
 
 /// The reply to `one_try`. A yes counts only once the replicas have it.
 fn seized(reply: Reply) -> Result<Seized> {
-    let report = report(reply.value, 1)?;
-    if report.answers == [Answer::Granted] {
-        reply.replicated.map(|()| Seized::Granted)
-    } else {
-        Ok(Seized::Held(report.holder))
+    match report(reply.value, 1)?.of_one_try() {
+        Seized::Granted => reply.replicated.map(|()| Seized::Granted),
+        held => Ok(held),
     }
 }
 

@@ -103,6 +103,12 @@ pub(crate) struct Batch {
     pub(crate) listens: bool,
 }
 
+impl Batch {
+    pub(crate) fn one_try(token: &Token, terms: Terms) -> Self {
+        Self { asks: vec![Ask { token: token.clone(), terms, waits: false }], ..Self::default() }
+    }
+}
+
 /// Gives up a key or a place.
 #[derive(Clone)]
 pub(crate) struct Release {
@@ -140,4 +146,27 @@ pub(crate) struct Report {
     pub(crate) holder: Option<Holder>,
     /// Rivals got in each other's way, and the key may well be free.
     pub(crate) is_contested: bool,
+}
+
+impl Report {
+    pub(crate) fn of_one_try(self) -> Seized {
+        if self.answers == [Answer::Granted] { Seized::Granted } else { Seized::Held(self.holder) }
+    }
+}
+
+impl Answer {
+    /// From their first letters. `None` unless there is one for each ask.
+    pub(crate) fn list(letters: &str, asks: usize) -> Option<Vec<Self>> {
+        let answer = |letter| match letter {
+            b'g' => Some(Self::Granted),
+            b'q' => Some(Self::Queued),
+            b'r' => Some(Self::Refused),
+            _ => None,
+        };
+        letters
+            .bytes()
+            .map(answer)
+            .collect::<Option<Vec<_>>>()
+            .filter(|answers| answers.len() == asks)
+    }
 }

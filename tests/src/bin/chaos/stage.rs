@@ -279,7 +279,7 @@ impl Stage {
                 }
                 cluster.settle();
             }
-            Deployment::Memory(_) | Deployment::Twemproxy(_) => {}
+            _ => {}
         }
     }
 

@@ -56,14 +56,16 @@ impl fmt::Display for Address {
 const TEXT_OPTIONS: [&str; 7] =
     ["user", "username", "pass", "password", "sentinel_user", "sentinel_pass", "prefix"];
 
-const SCHEMES: &str = "the URL must start with redis://, rediss://, valkey://, unix://, memory://, redis+cluster:// or redis+sentinel://";
+const SCHEMES: &str = "the URL must start with redis://, rediss://, valkey://, unix://, memory://, postgres://, redis+cluster:// or redis+sentinel://";
 
 pub(super) fn parse(text: &str) -> Result<Url, String> {
     let (scheme, rest) = text.trim().split_once(':').ok_or(SCHEMES)?;
     let (has_host, rest) = rest.strip_prefix("//").map_or((false, rest), |rest| (true, rest));
     let scheme = scheme.to_ascii_lowercase();
     let (transport, topology) = match scheme.split_once('+').unwrap_or((&scheme, "")) {
-        ("memory", "") => return Err("each URL of a quorum must be one Redis server".into()),
+        ("memory" | "postgres" | "postgresql", "") => {
+            return Err("each URL of a quorum must be one Redis server".into());
+        }
         ("unix", "") | ("redis" | "valkey", "unix") => return unix(rest),
         parts @ ("redis" | "rediss" | "valkey" | "valkeys", "" | "cluster" | "sentinel")
             if has_host =>

@@ -1,0 +1,369 @@
+//! Logging in to a server that can grant locks, and one statement on that connection.
+
+use std::error::Error;
+use std::future::poll_fn;
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use futures_util::future::{BoxFuture, try_join3};
+use tokio::time::{Instant, timeout};
+use tokio_postgres::config::Host;
+use tokio_postgres::error::SqlState;
+use tokio_postgres::types::{ToSql, Type};
+use tokio_postgres::{AsyncMessage, Client, Config, Row, Statement};
+use tokio_postgres_rustls::MakeRustlsConnect;
+
+use super::url::Url;
+use super::{SCHEMA, wire};
+use crate::backend::remote::Lines;
+use crate::backend::{Credentials, Provider, Settings};
+use crate::env;
+use crate::types::error::{ErrorKind, LockError, Result};
+use crate::types::locked;
+use crate::types::token::Mint;
+
+const RUN: &str = "SELECT lockattr.run($1, $2, $3, $4)";
+const RUN_TYPES: [Type; 4] = [Type::TEXT, Type::BOOL, Type::BYTEA_ARRAY, Type::TEXT_ARRAY];
+
+/// A pooler applies the application's name with `SET`, so only without one is its source the client.
+/// A commit that waits for a standby keeps its backend even once we hang up, so to send more then
+/// would use up the server's connections.
+const HELLO: &str = "SELECT
+    current_setting('transaction_read_only') = 'on',
+    current_setting('transaction_isolation') <> 'read committed',
+    (SELECT source <> 'client' OR setting <> left($1, 63) FROM pg_settings WHERE name = 'application_name'),
+    EXISTS (SELECT FROM pg_stat_activity WHERE wait_event = 'SyncRep' AND query_start < now() - $2 * interval '1 second')";
+
+const ADVICE: &str = "have the database's owner run `lockattr::postgres::SCHEMA`, which `lockctl schema` prints, and grant its tables to this role";
+
+/// What one client's connections share.
+pub(super) struct Server {
+    url: Url,
+    client: Arc<str>,
+    credentials: Option<Credentials>,
+    provider: Option<Arc<Provider>>,
+    io_timeout: Duration,
+    connect_timeout: Duration,
+    lines: Arc<Lines>,
+    /// The host that worked last.
+    favourite: AtomicUsize,
+    is_pooled: AtomicBool,
+    outage: Mutex<Option<LockError>>,
+}
+
+pub(super) struct Connection {
+    server: Arc<Server>,
+    client: Client,
+    /// It ends with the connection, and gives the reason.
+    driver: BoxFuture<'static, String>,
+    /// Behind a pooler, nothing can be prepared.
+    run: Option<Statement>,
+    /// The role's own isolation would show a statement the locks as they were when it began.
+    is_isolated: bool,
+    listens: bool,
+    supplied: Option<Credentials>,
+}
+
+impl Server {
+    pub(super) fn new(url: Url, settings: &Settings, mint: &Mint, lines: Arc<Lines>) -> Self {
+        let asked = url.hosts.iter().filter_map(Config::get_connect_timeout).copied();
+        Self {
+            connect_timeout: asked.fold(settings.connect_timeout, Duration::max),
+            url,
+            client: mint.client().clone(),
+            credentials: settings.credentials.clone(),
+            provider: settings.provider.clone(),
+            io_timeout: settings.io_timeout,
+            lines,
+            favourite: AtomicUsize::new(0),
+            is_pooled: AtomicBool::new(false),
+            outage: Mutex::default(),
+        }
+    }
+
+    pub(super) fn name(&self) -> String {
+        name(&self.url.hosts[self.favourite.load(Relaxed)])
+    }
+
+    pub(super) fn is_pooled(&self) -> bool {
+        self.is_pooled.load(Relaxed)
+    }
+
+    pub(super) fn outage(&self) -> Option<LockError> {
+        locked(&self.outage).clone()
+    }
+
+    /// Tries each host in turn.
+    pub(super) async fn connect(self: &Arc<Self>) -> Result<Connection> {
+        let (first, count, mut failures) =
+            (self.favourite.load(Relaxed), self.url.hosts.len(), Vec::new());
+        for host in (first..count).chain(0..first) {
+            let config = &self.url.hosts[host];
+            let late =
+                |_| LockError::unavailable(format!("no answer within {:?}", self.connect_timeout));
+            match timeout(self.connect_timeout, self.log_in(config))
+                .await
+                .map_err(late)
+                .and_then(|outcome| outcome)
+            {
+                Ok(connection) => {
+                    self.favourite.store(host, Relaxed);
+                    *locked(&self.outage) = None;
+                    return Ok(connection);
+                }
+                Err(error) => failures.push((
+                    error.kind(),
+                    format!("cannot use {}: {}", name(config), error.cause()),
+                )),
+            }
+        }
+        let (kinds, causes): (Vec<_>, Vec<_>) = failures.into_iter().unzip();
+        let kind = if kinds.contains(&ErrorKind::Config) {
+            ErrorKind::Config
+        } else {
+            ErrorKind::Unavailable
+        };
+        Err(locked(&self.outage).insert(LockError::new(kind, causes.join("; "))).clone())
+    }
+
+    async fn log_in(self: &Arc<Self>, config: &Config) -> Result<Connection> {
+        let Some(provider) = &self.provider else { return self.open(config, None).await };
+        match self.open(config, Some(provider.credentials().await?)).await {
+            // Those may have expired, and are now forgotten.
+            Err(error) if error.kind() == ErrorKind::Config => {
+                self.open(config, Some(provider.credentials().await?)).await
+            }
+            outcome => outcome,
+        }
+    }
+
+    async fn open(
+        self: &Arc<Self>,
+        config: &Config,
+        supplied: Option<Credentials>,
+    ) -> Result<Connection> {
+        let mut config = config.clone();
+        if let Some(Credentials { user, password }) =
+            supplied.as_ref().or(self.credentials.as_ref())
+        {
+            config.password(password);
+            if !user.is_empty() {
+                config.user(user);
+            }
+        }
+        let tls = self.url.tls.config().map_err(|error| LockError::config(error.to_string()))?;
+        let connected =
+            config.connect(MakeRustlsConnect::new((**tls).clone())).await.map_err(failure);
+        let (client, mut socket) = connected.inspect_err(|error| {
+            if error.kind() == ErrorKind::Config {
+                self.forget(supplied.as_ref());
+            }
+        })?;
+        let lines = self.lines.clone();
+        let driver = Box::pin(async move {
+            loop {
+                match poll_fn(|cx| socket.poll_message(cx)).await {
+                    // With no time to trust, so that the line claims the grant with a commit of its own.
+                    Some(Ok(AsyncMessage::Notification(news))) => {
+                        wire::hand_off(news.payload()).into_iter().for_each(|(serial, key)| {
+                            lines.hand_off(&key, serial, Instant::now(), Duration::ZERO)
+                        })
+                    }
+                    // A commit whose wait for a standby is cancelled succeeds, with only this to show for it.
+                    Some(Ok(AsyncMessage::Notice(notice)))
+                        if notice.file() == Some("syncrep.c") =>
+                    {
+                        break notice.message().into();
+                    }
+                    Some(Ok(_)) => {}
+                    Some(Err(error)) => break failure(error).cause().into(),
+                    None => break "the connection closed".into(),
+                }
+            }
+        });
+        let server = self.clone();
+        let mut connection = Connection {
+            server,
+            client,
+            driver,
+            run: None,
+            is_isolated: false,
+            listens: false,
+            supplied,
+        };
+        connection.greet(config.get_application_name().unwrap_or_default()).await?;
+        Ok(connection)
+    }
+
+    fn forget(&self, supplied: Option<&Credentials>) {
+        if let (Some(provider), Some(supplied)) = (&self.provider, supplied) {
+            provider.forget(supplied);
+        }
+    }
+}
+
+impl Connection {
+    async fn greet(&mut self, application: &str) -> Result<()> {
+        let Self { server, client, driver, .. } = self;
+        let patience = server.io_timeout.as_secs_f64();
+        let hello = [(&application as _, Type::TEXT), (&patience as _, Type::FLOAT8)];
+        let hello = drive(driver, client.query_typed_one(HELLO, &hello)).await?;
+        let [is_read_only, is_isolated, is_pooled, is_stalled] =
+            [0, 1, 2, 3].map(|at| hello.try_get(at).unwrap_or(true));
+        if is_read_only {
+            return Err(LockError::unavailable("it is read-only"));
+        }
+        if is_stalled {
+            return Err(LockError::unavailable(
+                "its commits are waiting for a synchronous standby",
+            ));
+        }
+        server.is_pooled.store(is_pooled, Relaxed);
+        // Later versions keep the functions of earlier ones, so any will do.
+        let version = || client.batch_execute("SELECT lockattr.version()");
+        let schema = async {
+            match version().await {
+                Err(error) if is_missing(&error) => match client.batch_execute(SCHEMA).await {
+                    // Another process may have been first.
+                    Err(error) => version().await.map_err(|_| error),
+                    made => made,
+                },
+                found => found,
+            }
+        };
+        drive(driver, schema).await?;
+        self.listens = !is_pooled && env::is_background();
+        if self.listens {
+            drive(driver, client.batch_execute(&format!("LISTEN lockattr_{}", server.client)))
+                .await?;
+        }
+        if !is_pooled {
+            self.run = Some(drive(driver, client.prepare_typed(RUN, &RUN_TYPES)).await?);
+        }
+        self.is_isolated = is_isolated;
+        Ok(())
+    }
+
+    /// An answer for each request. With `checks_in`, the client's places in all queues live on.
+    pub(super) async fn run(
+        &mut self,
+        checks_in: bool,
+        keys: &[&[u8]],
+        requests: &[&str],
+    ) -> Result<Vec<String>> {
+        let (client, listens) = (self.server.client.clone(), checks_in.then_some(self.listens));
+        let (client, run) = (&*client, self.run.clone());
+        let values: [&(dyn ToSql + Sync); 4] = [&client, &listens, &keys, &requests];
+        let row = self.query(run.as_ref(), RUN, &values).await?;
+        row.try_get(0).map_err(failure)
+    }
+
+    /// True if there is more to clear away.
+    pub(super) async fn sweep(&mut self) -> Result<bool> {
+        self.query(None, "SELECT lockattr.sweep()", &[]).await?.try_get(0).map_err(failure)
+    }
+
+    /// It gives the row only once the commit is confirmed.
+    async fn query(
+        &mut self,
+        prepared: Option<&Statement>,
+        text: &str,
+        values: &[&(dyn ToSql + Sync)],
+    ) -> Result<Row> {
+        let Self { server, client, driver, is_isolated, .. } = self;
+        let query = async {
+            match prepared {
+                Some(statement) => client.query_one(statement, values).await,
+                None => {
+                    client
+                        .query_typed_one(
+                            text,
+                            &values.iter().copied().zip(RUN_TYPES).collect::<Vec<_>>(),
+                        )
+                        .await
+                }
+            }
+        };
+        let transaction = async {
+            if !*is_isolated {
+                return query.await;
+            }
+            // In one write, so that a client that freezes leaves no transaction open.
+            let begin = client.batch_execute("BEGIN ISOLATION LEVEL READ COMMITTED");
+            try_join3(begin, query, client.batch_execute("COMMIT")).await.map(|((), row, ())| row)
+        };
+        let late = |_| LockError::unavailable(format!("no answer within {:?}", server.io_timeout));
+        let outcome = timeout(server.io_timeout, drive(driver, transaction))
+            .await
+            .map_err(late)
+            .and_then(|outcome| outcome);
+        outcome.map_err(|error| {
+            LockError::new(error.kind(), format!("{}: {}", server.name(), error.cause()))
+        })
+    }
+
+    /// Receives wake-ups until the connection ends.
+    pub(super) async fn idle(&mut self) {
+        (&mut self.driver).await;
+    }
+}
+
+impl Drop for Connection {
+    fn drop(&mut self) {
+        self.server.forget(self.supplied.as_ref());
+        if self.listens {
+            self.server.lines.unsubscribed();
+        }
+    }
+}
+
+/// After an error the driver may have ended, so the connection must be dropped.
+async fn drive<T>(
+    driver: &mut BoxFuture<'static, String>,
+    work: impl Future<Output = Result<T, tokio_postgres::Error>>,
+) -> Result<T> {
+    tokio::select! {
+        biased;
+        outcome = work => outcome.map_err(failure),
+        cause = driver => Err(LockError::unavailable(cause)),
+    }
+}
+
+fn name(config: &Config) -> String {
+    match (config.get_hosts().first(), config.get_ports().first().unwrap_or(&5432)) {
+        (Some(Host::Tcp(host)), port) => format!("PostgreSQL at {host}:{port}"),
+        _ => "PostgreSQL".into(),
+    }
+}
+
+fn is_missing(error: &tokio_postgres::Error) -> bool {
+    [SqlState::INVALID_SCHEMA_NAME, SqlState::UNDEFINED_FUNCTION]
+        .iter()
+        .any(|code| error.code() == Some(code))
+}
+
+fn failure(error: tokio_postgres::Error) -> LockError {
+    let Some(refusal) = error.as_db_error() else {
+        let cause =
+            error.source().map_or_else(|| error.to_string(), |cause| format!("{error}: {cause}"));
+        // The driver has no kinds of error to match on.
+        let is_ours =
+            ["certificate", "does not support TLS", "password missing", "channel binding"]
+                .iter()
+                .any(|words| cause.contains(words));
+        return if is_ours { LockError::config(cause) } else { LockError::unavailable(cause) };
+    };
+    let (code, message) = (refusal.code(), refusal.message());
+    // PgBouncer has one code for everything.
+    let is_log_in = code.code().starts_with("28")
+        || message.contains("authentication failed")
+        || message.starts_with("no such ");
+    if *code == SqlState::INSUFFICIENT_PRIVILEGE {
+        LockError::config(format!("{message}; {ADVICE}"))
+    } else if is_log_in || *code == SqlState::INVALID_CATALOG_NAME {
+        LockError::config(message)
+    } else {
+        LockError::unavailable(message)
+    }
+}

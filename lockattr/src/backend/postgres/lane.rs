@@ -1,0 +1,283 @@
+//! One runtime's requests, and the task that sends them.
+//!
+//! A lane has one statement in flight, which carries all that queued up meanwhile. After any failure
+//! it drops its connection, and dials again when there is work. The background thread's lane also
+//! listens for hand-offs, and clears away what dead holders have left.
+
+use std::collections::VecDeque;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use futures_util::FutureExt;
+use futures_util::future::OptionFuture;
+use tokio::runtime::Handle;
+use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
+use tokio::sync::oneshot;
+use tokio::time::{Instant, sleep, sleep_until};
+
+use super::connection::{Connection, Server};
+use crate::backend::remote::store::Sent;
+use crate::env::{self, RuntimeId};
+use crate::types::error::{LockError, Result};
+use crate::types::key::Key;
+use crate::types::locked;
+use crate::types::receipt::Receipt;
+use crate::types::time::doubled;
+
+/// Bound the time for which one statement keeps its rows locked.
+const MAX_REQUESTS: usize = 512;
+const MAX_BYTES: usize = 64 * 1024;
+
+/// A caller's connection is closed after this long without work, before any firewall forgets it.
+const MAX_IDLE: Duration = Duration::from_secs(25);
+const SWEEP_EVERY: Duration = Duration::from_secs(5);
+
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Kind {
+    /// It goes ahead of all others.
+    Renewal,
+    Write,
+    /// A write that also keeps the client's places alive.
+    CheckIn,
+    /// Reads go apart from writes: a long answer to a frozen client would hold up their commit.
+    Read,
+}
+
+struct Job {
+    kind: Kind,
+    key: Key,
+    request: String,
+    receipt: Receipt,
+    reply: oneshot::Sender<Result<String>>,
+}
+
+pub(super) struct Lanes {
+    server: Arc<Server>,
+    open: Mutex<Vec<(RuntimeId, UnboundedSender<Job>)>>,
+    has_background: AtomicBool,
+}
+
+impl Lanes {
+    pub(super) fn new(server: Arc<Server>) -> Arc<Self> {
+        Arc::new(Self { server, open: Mutex::default(), has_background: AtomicBool::new(false) })
+    }
+
+    pub(super) fn send<T: 'static>(
+        self: &Arc<Self>,
+        kind: Kind,
+        key: &Key,
+        request: String,
+        read: impl FnOnce(&str) -> Option<T> + Send + 'static,
+    ) -> Sent<T> {
+        let ((reply, answer), receipt) = (oneshot::channel(), Receipt::default());
+        match env::runtime() {
+            Ok(runtime) => drop(self.of(&runtime).send(Job {
+                kind,
+                key: key.clone(),
+                request,
+                receipt: receipt.clone(),
+                reply,
+            })),
+            Err(error) => drop(reply.send(Err(error))),
+        }
+        // A password may have changed by the first renewal.
+        if kind != Kind::Read
+            && !self.has_background.load(Relaxed)
+            && env::start_background().is_ok()
+        {
+            self.has_background.store(true, Relaxed);
+            let lanes = self.clone();
+            env::spawn_background(
+                async move { drop(env::runtime().map(|runtime| lanes.of(&runtime))) },
+            );
+        }
+        let reply = answer.map(|answer| {
+            let answer = answer.map_err(|_| {
+                LockError::unavailable("the connection's runtime shut down").in_doubt()
+            })?;
+            read(&answer?).ok_or_else(odd_answer)
+        });
+        Sent { reply: Box::pin(reply), receipt }
+    }
+
+    fn of(&self, runtime: &Handle) -> UnboundedSender<Job> {
+        let (id, mut open) = (env::runtime_id(runtime), locked(&self.open));
+        if let Some((_, lane)) = open.iter().find(|(of, lane)| *of == id && !lane.is_closed()) {
+            return lane.clone();
+        }
+        let (lane, inbox) = unbounded_channel();
+        open.retain(|(_, lane)| !lane.is_closed());
+        open.push((id, lane.clone()));
+        let (server, chore) = (self.server.clone(), Instant::now());
+        let task = Lane {
+            server,
+            inbox,
+            queues: Default::default(),
+            connection: None,
+            failures: 0,
+            chore,
+            read_last: false,
+        };
+        drop(open);
+        env::spawn(runtime, Box::pin(task.serve()));
+        lane
+    }
+}
+
+fn odd_answer() -> LockError {
+    LockError::unavailable("PostgreSQL gave an answer of an unexpected shape").in_doubt()
+}
+
+struct Lane {
+    server: Arc<Server>,
+    inbox: UnboundedReceiver<Job>,
+    /// Renewals, other writes, and reads.
+    queues: [VecDeque<Job>; 3],
+    connection: Option<Connection>,
+    /// In a row.
+    failures: u32,
+    /// When the background lane next sweeps, or a caller's hangs up.
+    chore: Instant,
+    read_last: bool,
+}
+
+impl Lane {
+    /// It ends with the client.
+    async fn serve(mut self) {
+        let sweeps = env::is_background();
+        loop {
+            self.collect();
+            if self.queues.iter().any(|queue| !queue.is_empty()) {
+                self.send_batch().await;
+                if !sweeps {
+                    self.chore = Instant::now() + MAX_IDLE;
+                }
+            } else {
+                let has_chore = sweeps || self.connection.is_some();
+                tokio::select! {
+                    biased;
+                    Some(()) = OptionFuture::from(self.connection.as_mut().map(Connection::idle)) => self.connection = None,
+                    job = self.inbox.recv() => match job {
+                        Some(job) => self.queue(job),
+                        None => return,
+                    },
+                    () = sleep_until(self.chore), if has_chore => {}
+                }
+            }
+            if self.chore <= Instant::now() {
+                if sweeps { self.sweep().await } else { self.connection = None }
+            }
+        }
+    }
+
+    fn queue(&mut self, job: Job) {
+        let queue = match job.kind {
+            Kind::Renewal => 0,
+            Kind::Write | Kind::CheckIn => 1,
+            Kind::Read => 2,
+        };
+        self.queues[queue].push_back(job);
+    }
+
+    fn collect(&mut self) {
+        while let Ok(job) = self.inbox.try_recv() {
+            self.queue(job);
+        }
+    }
+
+    /// Fails all that has queued up if it cannot.
+    async fn connect(&mut self) -> Option<Connection> {
+        if let Some(connection) = self.connection.take() {
+            return Some(connection);
+        }
+        if self.failures > 1 {
+            sleep(env::jitter(doubled(
+                Duration::from_millis(2),
+                self.failures,
+                Duration::from_millis(500),
+            )))
+            .await;
+        }
+        let outcome = self.server.connect().await;
+        self.collect();
+        let error = match outcome {
+            Ok(connection) => return Some(connection),
+            Err(error) => error,
+        };
+        self.failures = self.failures.saturating_add(1);
+        for job in self.queues.iter_mut().flat_map(|queue| queue.drain(..)) {
+            let _ = job.reply.send(Err(error.clone()));
+        }
+        None
+    }
+
+    /// In key order, which is the order in which their rows are locked. The counter of fences has
+    /// no key, and is wanted by all, so it comes last.
+    fn take_batch(&mut self) -> Vec<Job> {
+        let [renewals, writes, reads] = &mut self.queues;
+        self.read_last =
+            !reads.is_empty() && (!self.read_last || (renewals.is_empty() && writes.is_empty()));
+        let (mut batch, mut bytes) = (Vec::new(), 0);
+        while batch.len() < MAX_REQUESTS
+            && bytes < MAX_BYTES
+            && let Some(job) = if self.read_last {
+                reads.pop_front()
+            } else {
+                renewals.pop_front().or_else(|| writes.pop_front())
+            }
+        {
+            if !job.reply.is_closed() && job.receipt.depart() {
+                bytes += job.request.len();
+                batch.push(job);
+            }
+        }
+        batch.sort_by(|a, b| (a.key.is_empty(), &a.key).cmp(&(b.key.is_empty(), &b.key)));
+        batch
+    }
+
+    async fn send_batch(&mut self) {
+        let Some(mut connection) = self.connect().await else { return };
+        let batch = self.take_batch();
+        if batch.is_empty() {
+            self.connection = Some(connection);
+            return;
+        }
+        let (keys, requests): (Vec<_>, Vec<_>) =
+            batch.iter().map(|job| (job.key.as_bytes(), &*job.request)).unzip();
+        let outcome = connection
+            .run(batch.iter().any(|job| job.kind == Kind::CheckIn), &keys, &requests)
+            .await;
+        match outcome.and_then(|answers| {
+            (answers.len() == batch.len()).then_some(answers).ok_or_else(odd_answer)
+        }) {
+            Ok(answers) => {
+                (self.connection, self.failures) = (Some(connection), 0);
+                for (job, answer) in batch.into_iter().zip(answers) {
+                    job.receipt.answer();
+                    let _ = job.reply.send(Ok(answer));
+                }
+            }
+            Err(error) => {
+                self.failures = self.failures.saturating_add(1);
+                batch
+                    .into_iter()
+                    .for_each(|job| drop(job.reply.send(Err(error.clone().in_doubt()))));
+            }
+        }
+    }
+
+    /// It scans the locks, so the more there are, the rarer it is.
+    async fn sweep(&mut self) {
+        let mut pause = SWEEP_EVERY;
+        if let Some(mut connection) = self.connect().await {
+            let began = Instant::now();
+            if let Ok(has_more) = connection.sweep().await {
+                pause =
+                    if has_more { began.elapsed() * 4 } else { pause.max(began.elapsed() * 100) };
+                (self.connection, self.failures) = (Some(connection), 0);
+            }
+        }
+        self.chore = Instant::now() + env::jitter(pause);
+    }
+}

@@ -1,0 +1,353 @@
+-- lockattr's schema, version 1, for PostgreSQL 12 or later. It is safe to run again.
+-- Times are ms of the Unix time, by the server's clock. A `bound` is the most holders that its owner tolerates.
+
+DO $$ BEGIN
+  PERFORM pg_advisory_xact_lock(hashtext('lockattr schema'));
+  -- IF NOT EXISTS would need the right to create one even where it exists.
+  IF to_regnamespace('lockattr') IS NULL THEN CREATE SCHEMA lockattr; END IF;
+END $$;
+
+-- One row for each key that is held. Every change to a lock first locks its row. No column that a
+-- renewal writes has an index.
+CREATE TABLE IF NOT EXISTS lockattr.locks (
+  id bytea PRIMARY KEY,                          -- the key's SHA-256, since an index entry has a size limit
+  key bytea NOT NULL,
+  sole text,                                     -- the token of an exclusive holder that has had no rival
+  due bigint NOT NULL,                           -- its expiry; without one, nothing expires before this
+  holders integer NOT NULL DEFAULT 0,
+  bound bigint,                                  -- the least among the holders
+  at_bound integer NOT NULL DEFAULT 0,           -- how many have it
+  waiters integer NOT NULL DEFAULT 0,
+  head bigint NOT NULL DEFAULT 0,                -- no place is lower
+  tail bigint NOT NULL DEFAULT 0                 -- the next place
+) WITH (fillfactor = 70, autovacuum_vacuum_scale_factor = 0.02, vacuum_truncate = false);
+
+CREATE TABLE IF NOT EXISTS lockattr.holders (
+  id bytea, token text COLLATE "C", expiry bigint NOT NULL, bound bigint NOT NULL,
+  since bigint, remark text,                     -- where the token does not describe its holder
+  PRIMARY KEY (id, token)
+) WITH (fillfactor = 70, autovacuum_vacuum_scale_factor = 0.02, vacuum_truncate = false);
+
+CREATE TABLE IF NOT EXISTS lockattr.waiters (
+  id bytea, place bigint, client text COLLATE "C" NOT NULL, token text COLLATE "C" NOT NULL,
+  ttl bigint NOT NULL, bound bigint NOT NULL,
+  PRIMARY KEY (id, place), UNIQUE (id, client, token)
+) WITH (autovacuum_vacuum_scale_factor = 0.02, vacuum_truncate = false);
+
+-- A client's places count only until its deadline.
+CREATE TABLE IF NOT EXISTS lockattr.clients (
+  client text COLLATE "C" PRIMARY KEY, deadline bigint NOT NULL, listens boolean NOT NULL
+) WITH (fillfactor = 50, vacuum_truncate = false);
+
+-- What clients tell each other of their waits, to find deadlocks.
+CREATE TABLE IF NOT EXISTS lockattr.boards (
+  id bytea PRIMARY KEY, key bytea NOT NULL, body text NOT NULL, due bigint NOT NULL
+) WITH (fillfactor = 50, vacuum_truncate = false);
+
+-- The last fence that was drawn.
+CREATE TABLE IF NOT EXISTS lockattr.counter (
+  one boolean PRIMARY KEY DEFAULT true CHECK (one), fence bigint NOT NULL
+);
+
+-- The highest fence that check_fence has seen for each key.
+CREATE TABLE IF NOT EXISTS lockattr.fences (id bytea PRIMARY KEY, key text NOT NULL, fence bigint NOT NULL);
+
+-- Call it first in a transaction. It holds the key's row until the commit, and raises LK001 if a
+-- later holder has been here.
+CREATE OR REPLACE FUNCTION lockattr.check_fence(key text, fence bigint) RETURNS void LANGUAGE plpgsql AS $$
+DECLARE highest bigint;
+BEGIN
+  INSERT INTO lockattr.fences AS f VALUES (sha256(convert_to($1, 'UTF8')), $1, $2)
+  ON CONFLICT (id) DO UPDATE SET fence = greatest(f.fence, excluded.fence) RETURNING f.fence INTO highest;
+  IF highest > $2 THEN
+    RAISE 'lockattr: fence % is stale: a later holder of the lock has used %', $2, highest USING ERRCODE = 'LK001';
+  END IF;
+END $$;
+
+-- The rest is for the library alone. Requests and answers are lines of words; docs/postgres.md lists them.
+
+CREATE OR REPLACE FUNCTION lockattr.sum_up(INOUT l lockattr.locks) LANGUAGE plpgsql AS $$
+BEGIN
+  SELECT sum(n) OVER (), bound, n, min(expiry) OVER () INTO l.holders, l.bound, l.at_bound, l.due
+  FROM (SELECT bound, count(*) AS n, min(expiry) AS expiry FROM lockattr.holders WHERE id = l.id GROUP BY bound) AS kinds
+  ORDER BY bound LIMIT 1;
+  IF NOT FOUND THEN l.holders := 0; l.at_bound := 0; END IF;
+END $$;
+
+CREATE OR REPLACE FUNCTION lockattr.seat(INOUT l lockattr.locks, token text, expiry bigint, bound bigint) LANGUAGE plpgsql AS $$
+BEGIN
+  INSERT INTO lockattr.holders VALUES (l.id, $2, $3, $4);
+  IF l.holders = 0 OR $4 < l.bound THEN l.bound := $4; l.at_bound := 0; END IF;
+  l.at_bound := l.at_bound + ($4 = l.bound)::integer;
+  l.due := CASE WHEN l.holders = 0 THEN $3 ELSE least(l.due, $3) END;
+  l.holders := l.holders + 1;
+END $$;
+
+-- Locks the key's row, which it makes if need be, and removes whatever has expired.
+CREATE OR REPLACE FUNCTION lockattr.open(name bytea, now bigint, OUT l lockattr.locks) LANGUAGE plpgsql AS $$
+DECLARE gone integer;
+BEGIN
+  LOOP
+    SELECT * INTO l FROM lockattr.locks WHERE id = sha256(name) FOR UPDATE;
+    EXIT WHEN FOUND;
+    INSERT INTO lockattr.locks (id, key, due) VALUES (sha256(name), name, now + 1) ON CONFLICT DO NOTHING RETURNING * INTO l;
+    EXIT WHEN FOUND;
+  END LOOP;
+  IF l.sole IS NOT NULL THEN l := lockattr.seat(l, l.sole, l.due, 1); l.sole := NULL; END IF;
+  -- Past the dead index entries of the key's earlier queues.
+  IF l.waiters = 0 THEN l.tail := greatest(l.tail, now * 1000); l.head := l.tail; END IF;
+  IF l.due <= now THEN
+    DELETE FROM lockattr.holders WHERE id = l.id AND expiry <= now;
+    DELETE FROM lockattr.waiters AS w WHERE id = l.id
+      AND NOT EXISTS (SELECT FROM lockattr.clients AS c WHERE c.client = w.client AND deadline > now);
+    GET DIAGNOSTICS gone = ROW_COUNT;
+    l.waiters := l.waiters - gone;
+    l := lockattr.sum_up(l);
+  END IF;
+END $$;
+
+-- One step of a holder, or of an operator. `is_done` is false if the token does not hold the key.
+CREATE OR REPLACE FUNCTION lockattr.apply(INOUT l lockattr.locks, word text[], now bigint, OUT is_done boolean) LANGUAGE plpgsql AS $$
+DECLARE
+  -- A renewal that is still on its way does not match a token with a zero before its serial.
+  former text := coalesce(word[4], word[2]);
+  kept text := overlay(former PLACING '0' FROM 11 + strpos(substr(former, 11), ':') FOR 0);
+  ends bigint := now + word[3]::bigint;
+  gone bigint;
+BEGIN
+  IF word[1] = 'force' THEN
+    DELETE FROM lockattr.holders WHERE id = l.id;
+    is_done := FOUND;
+    l := lockattr.sum_up(l);
+  ELSIF word[1] = 'release' AND ends = now THEN
+    DELETE FROM lockattr.holders WHERE id = l.id AND token = word[2] RETURNING bound INTO gone;
+    is_done := FOUND;
+    l.holders := l.holders - is_done::integer;
+    IF gone = l.bound THEN l.at_bound := l.at_bound - 1; END IF;
+    IF l.at_bound = 0 AND l.holders > 0 THEN l := lockattr.sum_up(l); END IF;
+  ELSIF word[1] = 'release' THEN
+    UPDATE lockattr.holders SET token = kept, expiry = ends WHERE id = l.id AND token = word[2]
+      AND NOT EXISTS (SELECT FROM lockattr.holders WHERE id = l.id AND token = kept);
+    is_done := FOUND;
+  ELSE
+    -- A renewal never shortens a lease, because it may arrive after a later one.
+    UPDATE lockattr.holders SET expiry = greatest(expiry, ends) WHERE id = l.id AND token = word[2];
+    is_done := FOUND;
+    IF word[1] = 'renew' AND word[4] IS NOT NULL THEN
+      UPDATE lockattr.holders SET since = now - split_part(word[4], ',', 1)::bigint, remark = substr(word[4], strpos(word[4], ','))
+      WHERE id = l.id AND token = word[2];
+    ELSIF word[1] = 'transfer' AND NOT is_done THEN
+      UPDATE lockattr.holders SET token = word[2], expiry = ends, since = NULL, remark = NULL WHERE id = l.id
+        AND token = (SELECT min(token) FROM lockattr.holders WHERE id = l.id AND token IN (kept, former));
+      is_done := FOUND;
+    END IF;
+  END IF;
+  IF is_done AND ends > now AND word[1] <> 'renew' THEN l.due := least(l.due, ends); END IF;
+END $$;
+
+-- Grants the lock to the waiters at the head, for as long as they fit. `own` has the serials that went to `asker`.
+CREATE OR REPLACE FUNCTION lockattr.advance(INOUT l lockattr.locks, asker text, now bigint, OUT own text[]) LANGUAGE plpgsql AS $$
+DECLARE w lockattr.waiters; c lockattr.clients; serial text;
+BEGIN
+  WHILE l.waiters > 0 AND (l.holders = 0 OR l.holders < l.bound) LOOP
+    SELECT * INTO STRICT w FROM lockattr.waiters WHERE id = l.id AND place >= l.head ORDER BY place LIMIT 1;
+    SELECT * INTO c FROM lockattr.clients WHERE client = w.client AND deadline > now;
+    IF FOUND AND l.holders >= w.bound THEN
+      -- If it dies, those behind it may fit.
+      l.due := least(l.due, c.deadline);
+      EXIT;
+    END IF;
+    DELETE FROM lockattr.waiters WHERE id = l.id AND place = w.place;
+    l.waiters := l.waiters - 1;
+    l.head := w.place + 1;
+    CONTINUE WHEN c.client IS NULL OR EXISTS (SELECT FROM lockattr.holders WHERE id = l.id AND token = w.token);
+    serial := split_part(split_part(w.token, ':', 3), ',', 1);
+    IF w.client = asker THEN
+      l := lockattr.seat(l, w.token, now + w.ttl, w.bound);
+      own := own || serial;
+    ELSE
+      -- It may be dead, so it must claim the grant by its deadline. That claim is also the commit that it can trust.
+      l := lockattr.seat(l, w.token, least(now + w.ttl, c.deadline), w.bound);
+      IF c.listens AND octet_length(l.key) <= 3900 THEN
+        PERFORM pg_notify('lockattr_' || w.client, serial || ' ' || encode(l.key, 'hex'));
+      END IF;
+    END IF;
+  END LOOP;
+END $$;
+
+CREATE OR REPLACE FUNCTION lockattr.describe(h lockattr.holders, now bigint) RETURNS text LANGUAGE sql IMMUTABLE AS $$
+  SELECT (h.expiry - now)::text || ' ' || h.bound::text || ' ' || h.token || coalesce(' ' || greatest(now - h.since, 0)::text || h.remark, '')
+$$;
+
+-- Lines of the client's places, all places, and a holder. Null if anything may have expired.
+CREATE OR REPLACE FUNCTION lockattr.report(name bytea, asker text, now bigint) RETURNS text LANGUAGE plpgsql AS $$
+BEGIN
+  RETURN (
+    SELECT (SELECT count(*) FROM lockattr.waiters AS w WHERE w.id = l.id AND client = asker) || E'\n' || waiters || E'\n'
+      || coalesce((due - now) || ' 1 ' || sole, (SELECT lockattr.describe(h, now) FROM lockattr.holders AS h WHERE h.id = l.id LIMIT 1))
+    FROM lockattr.locks AS l WHERE id = sha256(name) AND due > now);
+END $$;
+
+-- Any change to a lock. The steps that ask for it come last.
+CREATE OR REPLACE FUNCTION lockattr.change(name bytea, steps text[], asker text, now bigint) RETURNS text LANGUAGE plpgsql AS $$
+DECLARE
+  l lockattr.locks := lockattr.open(name, now);
+  step text; word text[]; r record; gone integer; is_done boolean; own text[]; answers text := '';
+BEGIN
+  FOREACH step IN ARRAY steps LOOP
+    word := string_to_array(step, ' ');
+    CONTINUE WHEN word[1] IN ('exchange', 'tidy', 'join', 'try');
+    gone := 0;
+    IF word[1] = 'only' THEN
+      DELETE FROM lockattr.waiters WHERE id = l.id AND client = asker AND token <> ALL (word);
+      GET DIAGNOSTICS gone = ROW_COUNT;
+    ELSE
+      r := lockattr.apply(l, word, now);
+      l := r.l;
+      is_done := r.is_done;
+      IF word[1] = 'release' AND NOT is_done THEN
+        DELETE FROM lockattr.waiters WHERE id = l.id AND client = asker AND token = word[2];
+        GET DIAGNOSTICS gone = ROW_COUNT;
+      END IF;
+    END IF;
+    l.waiters := l.waiters - gone;
+  END LOOP;
+  IF l.waiters > 0 THEN r := lockattr.advance(l, asker, now); l := r.l; own := r.own; END IF;
+
+  FOREACH step IN ARRAY steps LOOP
+    word := string_to_array(step, ' ');
+    CONTINUE WHEN word[1] NOT IN ('join', 'try');
+    UPDATE lockattr.holders SET expiry = greatest(expiry, now + word[3]::bigint) WHERE id = l.id AND token = word[2];
+    IF FOUND THEN
+      answers := answers || 'g';
+    ELSIF l.waiters = 0 AND (l.holders = 0 OR l.holders < least(l.bound, word[4]::bigint)) THEN
+      l := lockattr.seat(l, word[2], now + word[3]::bigint, word[4]::bigint);
+      answers := answers || 'g';
+    ELSIF word[1] = 'try' THEN
+      answers := answers || 'r';
+    ELSE
+      INSERT INTO lockattr.waiters VALUES (l.id, l.tail, asker, word[2], word[3]::bigint, word[4]::bigint) ON CONFLICT DO NOTHING;
+      l.waiters := l.waiters + FOUND::integer;
+      l.tail := l.tail + 1;
+      IF l.holders < l.bound THEN l.due := least(l.due, now + 1500); END IF;
+      answers := answers || 'q';
+    END IF;
+  END LOOP;
+
+  IF l.holders = 0 THEN
+    DELETE FROM lockattr.locks WHERE id = l.id;
+  ELSE
+    -- Even if nothing has changed, so that the commit waits for all before it.
+    UPDATE lockattr.locks SET (sole, due, holders, bound, at_bound, waiters, head, tail)
+      = (NULL, l.due, l.holders, l.bound, l.at_bound, l.waiters, l.head, l.tail) WHERE id = l.id;
+  END IF;
+  IF steps[1] <> 'exchange' THEN RETURN is_done::integer; END IF;
+  RETURN answers || E'\n' || coalesce(array_to_string(own, ' '), '') || E'\n' || coalesce(lockattr.report(name, asker, now), E'0\n0\n');
+END $$;
+
+-- A line with the length of the queue, then one for each holder, and for each of the first 100 waiters.
+CREATE OR REPLACE FUNCTION lockattr.inspect(name bytea, now bigint) RETURNS text LANGUAGE plpgsql AS $$
+BEGIN
+  RETURN (
+    WITH queue AS (
+      SELECT place, bound, token FROM lockattr.waiters AS w WHERE id = sha256(name)
+        AND (SELECT deadline FROM lockattr.clients AS c WHERE c.client = w.client) > now)
+    SELECT concat_ws(E'\n',
+      (SELECT count(*) FROM queue),
+      (SELECT (due - now) || ' 1 ' || sole FROM lockattr.locks WHERE id = sha256(name) AND due > now),
+      (SELECT string_agg(lockattr.describe(h, now), E'\n') FROM lockattr.holders AS h WHERE id = sha256(name) AND expiry > now),
+      (SELECT string_agg('- ' || bound || ' ' || token, E'\n' ORDER BY place) FROM (SELECT * FROM queue ORDER BY place LIMIT 100) AS first)));
+END $$;
+
+-- The requests that lock nothing.
+CREATE OR REPLACE FUNCTION lockattr.look(name bytea, word text[], now bigint) RETURNS text LANGUAGE plpgsql AS $$
+BEGIN
+  CASE word[1]
+  WHEN 'inspect' THEN RETURN lockattr.inspect(name, now);
+  WHEN 'read' THEN RETURN coalesce((SELECT body FROM lockattr.boards WHERE id = sha256(name) AND due > now), '');
+  -- Each gives where to go on from, if anywhere, and the keys that start with `name`.
+  WHEN 'locks' THEN RETURN (
+    SELECT concat_ws(' ', CASE WHEN count(*) = 5000 THEN max(encode(id, 'hex') COLLATE "C") ELSE '' END,
+      string_agg(encode(key, 'hex'), ' ') FILTER (WHERE position(name IN key) = 1))
+    FROM (SELECT id, key FROM lockattr.locks WHERE id > decode(word[2], 'hex') ORDER BY id LIMIT 5000) AS page);
+  WHEN 'boards' THEN RETURN (
+    SELECT concat_ws(' ', '', string_agg(encode(key, 'hex'), ' ')) FROM lockattr.boards WHERE position(name IN key) = 1 AND due > now);
+  WHEN 'missing' THEN RETURN (
+    SELECT coalesce(string_agg(verb || ' on lockattr.' || relation, ', '), '')
+    FROM unnest('{locks,holders,waiters,clients,boards,counter}'::text[]) AS relation, unnest('{SELECT,INSERT,UPDATE,DELETE}'::text[]) AS verb
+    WHERE NOT has_table_privilege('lockattr.' || relation, verb));
+  WHEN 'settings' THEN RETURN (
+    SELECT string_agg(setting || ':' || current_setting(setting), E'\n') || E'\nstandbys:' || (SELECT count(*) FROM pg_stat_replication)
+    FROM unnest('{server_version,fsync,synchronous_standby_names,autovacuum}'::text[]) AS setting);
+  END CASE;
+END $$;
+
+-- One client's requests, in the byte order of their keys, so that no two batches wait for each other.
+-- These tables are often nearly empty, and a plan that was made then must still do when they are not.
+CREATE OR REPLACE FUNCTION lockattr.run(asker text, listens boolean, names bytea[], requests text[]) RETURNS text[] LANGUAGE plpgsql
+SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off SET plan_cache_mode = force_generic_plan SET lock_timeout = '2s' AS $$
+DECLARE
+  now bigint := floor(date_part('epoch', clock_timestamp()) * 1000);
+  name bytea; request text; word text[]; answer text; answers text[] := '{}'; must_last boolean := false;
+BEGIN
+  IF listens IS NOT NULL THEN
+    INSERT INTO lockattr.clients VALUES (asker, now + 1500, $2)
+    ON CONFLICT (client) DO UPDATE SET deadline = excluded.deadline, listens = excluded.listens;
+  END IF;
+  FOR i IN 1 .. cardinality(names) LOOP
+    name := names[i];
+    request := requests[i];
+    word := string_to_array(split_part(request, E'\n', 1), ' ');
+    answer := NULL;
+    IF word[1] = 'seize' THEN
+      INSERT INTO lockattr.locks (id, key, sole, due) VALUES (sha256(name), name, word[2], now + word[3]::bigint) ON CONFLICT DO NOTHING;
+      answer := FOUND::integer;
+    ELSIF word[1] = 'release' AND word[3] = '0' THEN
+      DELETE FROM lockattr.locks WHERE id = sha256(name) AND sole = word[2] AND due > now;
+      IF FOUND THEN answer := '1'; END IF;
+    ELSIF word[1] = 'renew' AND word[4] IS NULL THEN
+      UPDATE lockattr.locks SET due = greatest(due, now + word[3]::bigint) WHERE id = sha256(name) AND sole = word[2] AND due > now;
+      IF FOUND THEN answer := '1'; END IF;
+    ELSIF word[1] = 'fence' THEN
+      -- As on Redis, so that fences still rise after a move from there.
+      INSERT INTO lockattr.counter AS c (fence) VALUES (floor(date_part('epoch', clock_timestamp()) * 1000000))
+      ON CONFLICT (one) DO UPDATE SET fence = greatest(c.fence + 1, excluded.fence) RETURNING fence INTO answer;
+    ELSIF request = 'exchange' THEN
+      answer := E'\n\n' || lockattr.report(name, asker, now);
+      IF answer IS NOT NULL THEN answers[i] := answer; CONTINUE; END IF;
+    ELSIF word[1] = 'post' THEN
+      INSERT INTO lockattr.boards VALUES (sha256(name), name, substr(request, strpos(request, E'\n') + 1), now + word[2]::bigint)
+      ON CONFLICT (id) DO UPDATE SET body = excluded.body, due = excluded.due;
+      answer := '1';
+    ELSIF word[1] NOT IN ('exchange', 'release', 'renew', 'transfer', 'force', 'tidy') THEN
+      answers[i] := lockattr.look(name, word, now);
+      CONTINUE;
+    END IF;
+    IF answer IS NULL THEN answer := lockattr.change(name, string_to_array(request, E'\n'), asker, now); END IF;
+    answers[i] := answer;
+    must_last := true;
+  END LOOP;
+  -- A sign of life need not outlast a crash. Everything else must, whatever the role's setting.
+  IF NOT must_last THEN
+    answer := set_config('synchronous_commit', 'off', true);
+  ELSIF current_setting('synchronous_commit') IN ('off', 'local') THEN
+    answer := set_config('synchronous_commit', 'on', true);
+  END IF;
+  RETURN answers;
+END $$;
+
+-- Clears away some of what the dead have left, and waits for no row. True if there may be more.
+CREATE OR REPLACE FUNCTION lockattr.sweep() RETURNS boolean LANGUAGE plpgsql SET jit = off SET lock_timeout = '2s' AS $$
+DECLARE now bigint := floor(date_part('epoch', clock_timestamp()) * 1000); names bytea[];
+BEGIN
+  IF NOT pg_try_advisory_xact_lock(hashtext('lockattr sweep')) THEN RETURN false; END IF;
+  DELETE FROM lockattr.clients WHERE client IN (SELECT client FROM lockattr.clients WHERE deadline <= now FOR UPDATE SKIP LOCKED);
+  DELETE FROM lockattr.boards WHERE id IN (SELECT id FROM lockattr.boards WHERE due <= now FOR UPDATE SKIP LOCKED);
+  names := ARRAY(SELECT key FROM lockattr.locks WHERE due <= now LIMIT 200 FOR UPDATE SKIP LOCKED);
+  PERFORM lockattr.run(NULL, NULL, names, array_fill('tidy'::text, ARRAY[cardinality(names)]));
+  PERFORM set_config('synchronous_commit', 'off', true);
+  RETURN cardinality(names) = 200;
+END $$;
+
+-- Last, so that it exists only if all the rest does.
+CREATE OR REPLACE FUNCTION lockattr.version() RETURNS integer LANGUAGE sql IMMUTABLE AS 'SELECT 1';
