@@ -1,4 +1,4 @@
-//! The command line that the short examples share.
+//! What the short examples share.
 
 use clap::Parser;
 use lockattr::{Client, LockError};
@@ -23,5 +23,17 @@ pub async fn connect() -> Result<Client, LockError> {
     let client = Client::builder(url).prefix("lockattr-example:").build()?;
     client.ping().await?;
     lockattr::init(client.clone())?;
+    Ok(client)
+}
+
+/// A connection for an example's own tables, without TLS.
+///
+/// # Errors
+///
+/// If the URL is bad, or the server cannot be reached.
+#[cfg(feature = "postgres")]
+pub async fn database(url: &str) -> Result<tokio_postgres::Client, tokio_postgres::Error> {
+    let (client, connection) = tokio_postgres::connect(url, tokio_postgres::NoTls).await?;
+    tokio::spawn(connection);
     Ok(client)
 }

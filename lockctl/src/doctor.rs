@@ -83,13 +83,53 @@ async fn round_trip(client: &Client) -> Result<Duration, LockError> {
 
 fn server(name: &str, settings: &str) -> Vec<Finding> {
     let settings: Settings = settings.lines().filter_map(|line| line.split_once(':')).collect();
-    match settings.get("valkey_version").or(settings.get("redis_version")) {
-        Some(version) => [finding(Level::Fine, "server", format!("{name}, version {version}"))]
-            .into_iter()
-            .chain(redis(&settings))
-            .collect(),
-        None => vec![finding(Level::Warning, "server", format!("{UNKNOWN}: {name}"))],
-    }
+    let version = |name| settings.get(name);
+    let (version, findings) =
+        match (version("valkey_version").or(version("redis_version")), version("server_version")) {
+            (Some(version), _) => (version, redis(&settings).into()),
+            (_, Some(version)) => (version, postgres(&settings)),
+            _ => return vec![finding(Level::Warning, "server", format!("{UNKNOWN}: {name}"))],
+        };
+    [finding(Level::Fine, "server", format!("{name}, version {version}"))]
+        .into_iter()
+        .chain(findings)
+        .collect()
+}
+
+fn postgres(settings: &Settings) -> Vec<Finding> {
+    use Level::{Fine, Warning};
+    let get = |name| settings.get(name).copied().unwrap_or("unknown");
+    let persistence = match get("fsync") {
+        "on" => (Fine, "fsync is on: locks survive a crash and a power cut"),
+        _ => (Warning, "fsync is off: a power cut can lose locks"),
+    };
+    let replicas = match (get("standbys"), get("synchronous_standby_names")) {
+        ("0", "") => (
+            Fine,
+            "none that it knows of: a failover below PostgreSQL is as safe for locks as for other rows",
+        ),
+        (_, "") => (
+            Warning,
+            "commits wait for no standby: a failover can lose locks; set synchronous_standby_names",
+        ),
+        _ => {
+            (Fine, "commits wait for a standby: a failover to one that is synchronous keeps locks")
+        }
+    };
+    let vacuum = match get("autovacuum") {
+        "on" => (Fine, "autovacuum is on: it clears the rows that released locks leave"),
+        _ => (Warning, "autovacuum is off: every release leaves a dead row, and locks grow slower"),
+    };
+    let wake_ups = match get("is_pooled") {
+        "0" => "waiters are woken by NOTIFY",
+        _ => "there is a pooler in between, so waiters poll at their `retry`",
+    };
+    vec![
+        finding(persistence.0, "persistence", persistence.1),
+        finding(replicas.0, "replicas", replicas.1),
+        finding(vacuum.0, "vacuum", vacuum.1),
+        finding(Fine, "wake-ups", wake_ups),
+    ]
 }
 
 fn redis(settings: &Settings) -> [Finding; 3] {

@@ -14,6 +14,7 @@ use std::process::ExitCode;
 
 use anyhow::Result;
 use clap::{Parser, Subcommand};
+use lockattr::postgres::SCHEMA;
 use lockattr::{Client, ClientBuilder, Protocol};
 use serde_json::Value;
 
@@ -58,6 +59,8 @@ enum Command {
     Deadlocks,
     /// Check the server, and say what its settings mean for safety.
     Doctor,
+    /// Print the SQL that creates the schema `lockattr` in PostgreSQL.
+    Schema,
     /// Run a command under a lock.
     ///
     /// Exits with the command's status, 75 if the lock is busy, 76 if it was lost, 126 if the command
@@ -94,6 +97,7 @@ async fn obey(args: Args) -> Result<u8> {
         }
         Command::Deadlocks => waits::report(&args.client()?).await?,
         Command::Doctor => doctor::examine(&args.client()?).await,
+        Command::Schema => Answer { status: 0, json: SCHEMA.into(), text: SCHEMA.into() },
         #[cfg(unix)]
         Command::Run(job) => return job.run(&args.client()?).await,
         #[cfg(unix)]

@@ -1,7 +1,9 @@
 use std::process::Command;
 
 use lockattr::{Client, ErrorKind};
-use lockattr_tests::{Cluster, Server, eventually, has_waiters, kind, ms};
+use lockattr_tests::{
+    Cluster, Deployment, Postgres, Server, Topology, eventually, has_waiters, kind, ms,
+};
 use serde_json::{Value, json};
 
 fn lockctl(url: &str, arguments: &[&str]) -> (i32, String) {
@@ -18,6 +20,12 @@ fn lockctl(url: &str, arguments: &[&str]) -> (i32, String) {
 
 fn json_of(url: &str, arguments: &[&str]) -> Value {
     serde_json::from_str(&lockctl(url, &[arguments, &["--json"]].concat()).1).unwrap()
+}
+
+async fn on_each_store(case: impl AsyncFn(String, Client)) {
+    for deployment in [Topology::Single, Topology::Postgres].map(Deployment::start) {
+        case(deployment.urls().remove(0), deployment.client("")).await;
+    }
 }
 
 #[tokio::test]
@@ -65,8 +73,10 @@ async fn leaves_data_alone_and_escapes_keys() {
 
 #[tokio::test]
 async fn lists_the_longest_held_first_and_shows_the_queue() {
-    let server = Server::start();
-    let (url, client) = (server.url(), server.client());
+    on_each_store(lists_and_shows).await;
+}
+
+async fn lists_and_shows(url: String, client: Client) {
     let _old = client.lock("job:z").label("nightly").acquire().await.unwrap();
     let held_for = async || client.inspect("job:z").await.unwrap().unwrap().holders()[0].held_for();
     eventually!("it is older than any other", held_for().await > Some(ms(500)));
@@ -85,10 +95,13 @@ async fn lists_the_longest_held_first_and_shows_the_queue() {
 
 #[tokio::test]
 async fn releases_one_holder_by_its_token() {
-    let server = Server::start();
-    let reader = || server.client().lock("k").read().acquire();
+    on_each_store(releases_by_token).await;
+}
+
+async fn releases_by_token(url: String, client: Client) {
+    let reader = || client.lock("k").read().acquire();
     let (stuck, other) = (reader().await.unwrap(), reader().await.unwrap());
-    let release = || lockctl(&server.url(), &["release", "k", "--token", stuck.token()]).0;
+    let release = || lockctl(&url, &["release", "k", "--token", stuck.token()]).0;
     assert_eq!([release(), release()], [0, 1]);
     assert_eq!(kind(stuck.release().await), ErrorKind::Lost);
     other.release().await.unwrap();
@@ -96,12 +109,14 @@ async fn releases_one_holder_by_its_token() {
 
 #[tokio::test]
 async fn deadlocks_prints_who_waits_for_whom() {
-    let server = Server::start();
-    let (url, client) = (server.url(), server.client());
+    on_each_store(prints_waits).await;
+}
+
+async fn prints_waits(url: String, client: Client) {
     assert!(lockctl(&url, &["deadlocks"]).1.starts_with("no call"));
     let _held = client.lock("c").label("slow").acquire().await.unwrap();
     for [outer, inner] in [["b", "c"], ["a", "b"]] {
-        let (client, rival) = (server.client(), server.client());
+        let [client, rival] = [(); 2].map(|()| Client::open(&url).unwrap());
         tokio::spawn(client.lock(outer).run(client.lock(inner).wait_forever().run(async {})));
         has_waiters(&rival, inner, 1).await;
     }
@@ -111,7 +126,12 @@ async fn deadlocks_prints_who_waits_for_whom() {
         .iter()
         .all(|part| text.contains(part));
     assert!(status == 0 && is_told && !text.contains("DEADLOCK"), "{text}");
+}
 
+#[test]
+fn deadlocks_prints_a_cycle_that_nobody_breaks() {
+    let server = Server::start();
+    let url = server.url();
     // As a client that has frozen since would leave it.
     server.run(&["SET", "x", "lockattr1:aa:1:7:h:f", "PX", "60000"]);
     server.run(&["SET", "y", "lockattr1:aa:2:7:h:g", "PX", "60000"]);
@@ -146,4 +166,29 @@ fn doctor_says_what_is_unsafe() {
     careful.run(&["ACL", "SETUSER", "default", "-append"]);
     let (status, text) = lockctl(&careful.url(), &["doctor"]);
     assert!(status == 2 && text.to_lowercase().contains("need append"), "{text}");
+}
+
+#[test]
+fn the_schema_that_it_prints_serves_a_role_that_cannot_create_one() {
+    let server = Postgres::start();
+    server.query("CREATE ROLE app LOGIN PASSWORD 's3cret'");
+    let url = server.url().replace("postgres@", "app:s3cret@");
+    let (status, text) = lockctl(&url, &["doctor"]);
+    assert!(status == 2 && text.contains("lockctl schema") && !text.contains("s3cret"), "{text}");
+    server.query(&lockctl("", &["schema"]).1);
+    server.query(
+        "GRANT USAGE ON SCHEMA lockattr TO app; GRANT ALL ON ALL TABLES IN SCHEMA lockattr TO app",
+    );
+    let levels = || {
+        let findings = json_of(&url, &["doctor"]);
+        let warnings =
+            findings.as_array().unwrap().iter().filter(|finding| finding["level"] != "ok");
+        warnings.map(|finding| finding["topic"].clone()).collect::<Value>()
+    };
+    assert_eq!(levels(), json!(["persistence"]));
+    let _standby = server.synchronous_standby();
+    server.set("fsync", "on");
+    assert_eq!(levels(), json!([]));
+    server.set("synchronous_standby_names", "");
+    assert_eq!(levels(), json!(["replicas"]));
 }

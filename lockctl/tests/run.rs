@@ -49,7 +49,7 @@ async fn the_status_tells_what_happened() {
 
 #[test]
 fn commands_exclude_each_other_and_get_rising_fences() {
-    for topology in [Topology::Single, Topology::Quorum] {
+    for topology in [Topology::Single, Topology::Quorum, Topology::Postgres, Topology::PgBouncer] {
         let (deployment, folder) = (Deployment::start(topology), tempfile::tempdir().unwrap());
         let script = "read n < count; sleep 0.02; echo $((n + 1)) > count; echo ${LOCKATTR_FENCE-none} >> fences";
         std::fs::write(folder.path().join("count"), "0\n").unwrap();

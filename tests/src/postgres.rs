@@ -134,7 +134,7 @@ impl Postgres {
     /// With the server's message.
     pub fn try_query(&self, sql: &str) -> Result<String, String> {
         let output = program("psql", self.directory.path())
-            .args(["-XqAt", "-d", &self.url(), "-c", sql])
+            .args(["-XqAt", "-d", &self.url(), &format!("--command={sql}")])
             .output()
             .unwrap();
         let text = |bytes| String::from_utf8_lossy(bytes).trim().to_owned();

@@ -1,4 +1,4 @@
-//! The fault harness on one server. `scripts/chaos` runs it on every topology.
+//! The fault harness on one server of each kind. `scripts/chaos` runs it on every topology.
 
 use std::process::{Command, Output};
 
@@ -8,7 +8,7 @@ fn chaos(arguments: &[&str]) -> Output {
 
 #[test]
 fn one_of_every_fault_breaks_nothing() {
-    let output = chaos(&["single"]);
+    let output = chaos(&["single", "postgres"]);
     assert!(output.status.success(), "{output:?}");
 }
 

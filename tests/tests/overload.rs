@@ -16,7 +16,7 @@ use tokio::time::{Instant, sleep, timeout};
 
 #[tokio::test(flavor = "multi_thread")]
 async fn a_burst_is_served_to_its_end_and_leaves_nothing() {
-    use Topology::{Cluster, Quorum, Redisson, Sentinel, Single};
+    use Topology::{Cluster, PgBouncer, Postgres, Quorum, Redisson, Sentinel, Single};
     for (topology, is_dropped) in [
         (Single, false),
         (Single, true),
@@ -24,6 +24,8 @@ async fn a_burst_is_served_to_its_end_and_leaves_nothing() {
         (Quorum, true),
         (Sentinel, true),
         (Cluster, false),
+        (Postgres, false),
+        (PgBouncer, true),
     ] {
         let deployment = Deployment::start(topology);
         let (client, count, patience) = (deployment.client(""), Racy::default(), ms(600));
@@ -59,10 +61,7 @@ async fn a_burst_is_served_to_its_end_and_leaves_nothing() {
         }
         other.release().await.unwrap();
         client.lock("k").run(async {}).await.unwrap();
-        eventually!(
-            "nothing is left",
-            deployment.servers().iter().all(|server| server.keys().is_empty())
-        );
+        eventually!("nothing is left", deployment.keys().is_empty());
     }
 }
 
@@ -130,7 +129,13 @@ async fn places_that_are_abandoned_on_a_silent_link_cost_no_ttl() {
 /// One after another, they would take far longer than this test may.
 #[tokio::test]
 async fn futures_that_are_no_longer_polled_are_passed_together_and_ask_again() {
-    for topology in [Topology::Memory, Topology::Single, Topology::Redisson, Topology::Quorum] {
+    for topology in [
+        Topology::Memory,
+        Topology::Single,
+        Topology::Redisson,
+        Topology::Quorum,
+        Topology::Postgres,
+    ] {
         let deployment = Deployment::start(topology);
         let (clients, count) = ([(); 3].map(|()| deployment.client("")), Racy::default());
         let guard = clients[0].lock("k").acquire().await.unwrap();
@@ -171,16 +176,19 @@ async fn a_holder_costs_the_same_however_many_there_are() {
 
 #[tokio::test(flavor = "multi_thread")]
 async fn readers_that_pile_up_behind_a_writer_all_enter_together() {
-    let server = Server::start();
-    let (client, all) = (server.client(), Arc::new(Barrier::new(1500)));
-    let writer = client.lock("k").acquire().await.unwrap();
-    let read = |_| {
-        let all = all.clone();
-        tokio::spawn(client.lock("k").read().wait_forever().run(async move { all.wait().await }))
-    };
-    let readers = try_join_all((0..1500).map(read));
-    writer.run(has_waiters(&client, "k", 1500)).await.unwrap();
-    assert!(soon(readers).await.unwrap().iter().all(Result::is_ok));
+    for deployment in [Topology::Single, Topology::Postgres].map(Deployment::start) {
+        let (client, all) = (deployment.client(""), Arc::new(Barrier::new(1500)));
+        let writer = client.lock("k").acquire().await.unwrap();
+        let read = |_| {
+            let all = all.clone();
+            tokio::spawn(
+                client.lock("k").read().wait_forever().run(async move { all.wait().await }),
+            )
+        };
+        let readers = try_join_all((0..1500).map(read));
+        writer.run(has_waiters(&client, "k", 1500)).await.unwrap();
+        assert!(soon(readers).await.unwrap().iter().all(Result::is_ok));
+    }
 }
 
 #[tokio::test(flavor = "multi_thread")]

@@ -146,3 +146,52 @@ async fn nodes_that_announce_addresses_are_checked_against_a_name() {
         assert_eq!(kind(pki.client(&(cluster.url() + tail)).ping().await), ErrorKind::Config);
     }
 }
+
+#[tokio::test]
+async fn postgres_follows_sslmode() {
+    let (pki, stranger) = (Pki::new(), Pki::new());
+    let file = |name| pki.directory.path().join(name);
+    std::fs::set_permissions(file("key"), std::os::unix::fs::PermissionsExt::from_mode(0o600))
+        .unwrap();
+    ["", "key"].iter().for_each(|name| lockattr_tests::give_away(&file(name)));
+    let server = lockattr_tests::Postgres::with(
+        &format!(
+            "fsync = off\nssl = on\nssl_cert_file = {:?}\nssl_key_file = {:?}\nssl_ca_file = {:?}",
+            file("cert"),
+            file("key"),
+            file("ca-cert")
+        )
+        .replace('"', "'"),
+    );
+    let (root, other) = (file("ca-cert"), stranger.directory.path().join("ca-cert"));
+    let (root, other) = (root.display(), other.display());
+    let identity = format!("sslcert={}&sslkey={}", file("cert").display(), file("key").display());
+    for (number, (host, options, seen)) in [
+        ("127.0.0.1", "sslmode=disable".to_owned(), Some("f|f")),
+        ("127.0.0.1", "sslmode=prefer".into(), Some("t|f")),
+        ("127.0.0.1", "sslmode=require".into(), Some("t|f")),
+        ("127.0.0.1", format!("sslmode=verify-full&sslrootcert={root}&{identity}"), Some("t|t")),
+        ("localhost", format!("sslmode=verify-ca&sslrootcert={root}"), Some("t|f")),
+        ("localhost", format!("sslmode=verify-full&sslrootcert={root}"), None),
+        ("127.0.0.1", format!("sslmode=require&sslrootcert={other}"), None),
+        ("127.0.0.1", "sslmode=verify-full".into(), None),
+    ]
+    .into_iter()
+    .enumerate()
+    {
+        let url = format!(
+            "{}?application_name=case{number}&{options}",
+            server.url().replace("127.0.0.1", host)
+        );
+        let client = Client::open(&url).unwrap();
+        let Some(seen) = seen else {
+            assert_eq!(kind(client.ping().await), ErrorKind::Config, "{url}");
+            continue;
+        };
+        contend(&client).await;
+        let sessions = format!(
+            "SELECT DISTINCT ssl, client_dn IS NOT NULL FROM pg_stat_ssl JOIN pg_stat_activity USING (pid) WHERE application_name = 'case{number}'"
+        );
+        assert_eq!(server.query(&sessions), seen, "{url}");
+    }
+}

@@ -212,7 +212,12 @@ BEGIN
     END IF;
     l.waiters := l.waiters - gone;
   END LOOP;
-  IF l.waiters > 0 THEN r := lockattr.advance(l, asker, now); l := r.l; own := r.own; END IF;
+  IF l.waiters > 0 THEN
+    -- Only an exchange has room in its answer for grants.
+    r := lockattr.advance(l, CASE WHEN steps[1] = 'exchange' THEN asker END, now);
+    l := r.l;
+    own := r.own;
+  END IF;
 
   FOREACH step IN ARRAY steps LOOP
     word := string_to_array(step, ' ');

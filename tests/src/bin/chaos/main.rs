@@ -4,13 +4,15 @@
 
 mod check;
 mod history;
+mod scenario;
 mod stage;
 mod worker;
 
 use anyhow::{Result, ensure};
 use clap::{Parser, ValueEnum};
 
-use stage::{Scenario, Stage};
+use scenario::Scenario;
+use stage::Stage;
 
 #[derive(Parser)]
 struct Args {

@@ -5,108 +5,16 @@ use std::thread::sleep;
 use std::time::Instant;
 
 use anyhow::{Context, Result};
-use clap::ValueEnum;
-use lockattr::Client;
-use lockattr_tests::{Deployment, PATIENCE, Process, Proxy, Server, Topology, Trap, ms, until};
+use lockattr_tests::{
+    Deployment, PATIENCE, Postgres, Process, Proxy, Server, Topology, Trap, ms, until,
+};
 use tempfile::NamedTempFile;
 
 use crate::history::{History, now};
+use crate::scenario::{Fault, Scenario};
 use crate::worker::{TTL_MS, all_keys};
 
 const WORKERS: usize = 4;
-
-#[derive(Clone, Copy, PartialEq, ValueEnum)]
-pub enum Scenario {
-    /// One server with an append-only file.
-    Single,
-    /// One server that saves nothing.
-    Volatile,
-    Redisson,
-    /// Three servers, each with an append-only file.
-    Quorum,
-    Sentinel,
-    /// With `replicas(0)`.
-    SentinelAsync,
-    Cluster,
-    /// With `replicas(0)`.
-    ClusterAsync,
-}
-
-#[derive(Clone, Copy, PartialEq)]
-pub enum Fault {
-    KillWorker,
-    FreezeWorker,
-    FreezeServer,
-    FlushScripts,
-    CloseConnections,
-    StrandLink,
-    SilenceLink,
-    DelayLink,
-    DropReply,
-    Restart,
-    PlannedFailover,
-    KillPrimary,
-    Reshard,
-}
-
-impl Scenario {
-    pub fn name(self) -> String {
-        self.to_possible_value().unwrap().get_name().into()
-    }
-
-    pub fn topology(self) -> Topology {
-        match self {
-            Self::Single | Self::Volatile => Topology::Single,
-            Self::Redisson => Topology::Redisson,
-            Self::Quorum => Topology::Quorum,
-            Self::Sentinel | Self::SentinelAsync => Topology::Sentinel,
-            Self::Cluster | Self::ClusterAsync => Topology::Cluster,
-        }
-    }
-
-    pub fn client(self, urls: &[String]) -> Client {
-        let builder = self.topology().builder(urls);
-        if matches!(self, Self::SentinelAsync | Self::ClusterAsync) {
-            builder.replicas(0)
-        } else {
-            builder
-        }
-        .build()
-        .unwrap()
-    }
-
-    /// Sentinel and Cluster hand out their servers' own addresses, so no proxy can sit in between.
-    pub fn faults(self) -> Vec<Fault> {
-        let common = [
-            Fault::KillWorker,
-            Fault::FreezeWorker,
-            Fault::FreezeServer,
-            Fault::FlushScripts,
-            Fault::CloseConnections,
-        ];
-        let own: &[Fault] = match self.topology() {
-            Topology::Sentinel => &[Fault::PlannedFailover, Fault::KillPrimary],
-            Topology::Cluster => &[Fault::PlannedFailover, Fault::KillPrimary, Fault::Reshard],
-            _ => &[
-                Fault::StrandLink,
-                Fault::SilenceLink,
-                Fault::DelayLink,
-                Fault::DropReply,
-                Fault::Restart,
-            ],
-        };
-        // A failover takes many seconds, so the quick faults come twice as often beside it.
-        [&common.repeat(if own.contains(&Fault::KillPrimary) { 2 } else { 1 }), own].concat()
-    }
-
-    pub fn can_lose_locks(self, fault: Fault) -> bool {
-        match fault {
-            Fault::Restart => self == Self::Volatile,
-            Fault::PlannedFailover => self.topology() == Topology::Sentinel,
-            other => other == Fault::KillPrimary,
-        }
-    }
-}
 
 struct Worker {
     process: Process,
@@ -135,6 +43,11 @@ impl Stage {
             Scenario::Quorum => {
                 Deployment::Servers(Topology::Quorum, (0..3).map(durable).collect())
             }
+            Scenario::PostgresStandby => {
+                let primary = Postgres::start();
+                let standby = primary.synchronous_standby();
+                Deployment::Postgres(vec![primary, standby])
+            }
             _ => Deployment::start(scenario.topology()),
         };
         let file = NamedTempFile::new().unwrap();
@@ -159,10 +72,14 @@ impl Stage {
             Deployment::Servers(_, servers) => {
                 servers.iter().map(|server| Proxy::to(server.port)).collect()
             }
+            Deployment::Postgres(servers) => vec![Proxy::to(servers[0].port)],
+            Deployment::PgBouncer(pooler, _) => vec![Proxy::to(pooler.port)],
             _ => Vec::new(),
         };
         let urls = if proxies.is_empty() {
             self.deployment.urls()
+        } else if self.scenario.is_postgres() {
+            vec![Postgres::url_at(proxies[0].port)]
         } else {
             proxies.iter().map(Proxy::url).collect()
         };
@@ -200,8 +117,10 @@ impl Stage {
 
     /// Returns once the fault is healed.
     pub fn inject(&mut self, fault: Fault) {
-        let (worker, server) =
-            (self.random.usize(..WORKERS), self.random.usize(..self.deployment.servers().len()));
+        let (worker, server) = (
+            self.random.usize(..WORKERS),
+            self.random.usize(..self.deployment.servers().len().max(1)),
+        );
         let pause = ms(self.random.u64(50..2 * TTL_MS));
         let proxy = || &self.workers[worker].proxies[server];
         let during = |set: &dyn Fn(bool), pause| {
@@ -210,11 +129,16 @@ impl Stage {
             set(false);
         };
         let (process, servers) = (&self.workers[worker].process, self.deployment.servers());
+        let postgres = self.deployment.postgres();
         match fault {
             Fault::KillWorker => self.workers[worker] = self.worker(),
             Fault::FreezeWorker => {
                 during(&|on| if on { process.freeze() } else { process.thaw() }, pause)
             }
+            Fault::FreezeServer if postgres.is_some() => {
+                during(&|on| postgres.unwrap().set_frozen(on), pause)
+            }
+            Fault::CloseConnections if postgres.is_some() => postgres.unwrap().close_connections(),
             Fault::FreezeServer => {
                 // Too short to start a failover, where there can be one.
                 let pause = if self.workers[worker].proxies.is_empty() { pause / 5 } else { pause };
@@ -235,8 +159,8 @@ impl Stage {
                 during(&|on| proxy().set_delay(if on { pause / 3 } else { ms(0) }), pause)
             }
             Fault::DropReply => {
-                proxy()
-                    .set_trap(self.random.choice(["acquire", "release"]).unwrap(), Trap::DropReply);
+                let take = if postgres.is_some() { "seize" } else { "acquire" };
+                proxy().set_trap(self.random.choice([take, "release"]).unwrap(), Trap::DropReply);
                 until("a reply is dropped", || self.broken || proxy().is_trap_sprung());
             }
             Fault::Restart | Fault::PlannedFailover | Fault::KillPrimary | Fault::Reshard => {
@@ -279,6 +203,17 @@ impl Stage {
                 }
                 cluster.settle();
             }
+            Deployment::Postgres(servers) if fault == Fault::KillPrimary => {
+                drop(servers.remove(0));
+                servers[0].promote();
+                let standby = servers[0].synchronous_standby();
+                self.workers
+                    .iter()
+                    .for_each(|worker| worker.proxies[0].set_target(servers[0].port));
+                servers.push(standby);
+            }
+            Deployment::Postgres(servers) => servers[0].restart(),
+            Deployment::PgBouncer(_, server) => server.restart(),
             _ => {}
         }
     }
@@ -306,10 +241,20 @@ impl Stage {
             "a worker failed"
         );
         self.history.catch_up();
+        // Rows outlast their leases until some client sweeps, which none is left to do.
+        if let Some(server) = self.deployment.postgres() {
+            until("the leases have ended", || {
+                server
+                    .query("SELECT lockattr.sweep(); SELECT count(*) FROM lockattr.locks")
+                    .ends_with("\n0")
+            });
+        }
         let start = Instant::now();
         loop {
-            let keys = self.deployment.servers().iter().flat_map(Server::keys);
-            let left: Vec<_> = keys
+            let left: Vec<_> = self
+                .deployment
+                .keys()
+                .into_iter()
                 .filter(|key| key != "lockattr:fence" && !key.starts_with("redisson_lock_token:"))
                 .collect();
             if left.is_empty() || start.elapsed() > ms(3 * TTL_MS) {

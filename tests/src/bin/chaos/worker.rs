@@ -13,7 +13,7 @@ use redis::aio::MultiplexedConnection;
 use tokio::time::{Instant, sleep, timeout};
 
 use crate::history::{Lease, now};
-use crate::stage::Scenario;
+use crate::scenario::Scenario;
 
 pub const TTL_MS: u64 = 1000;
 const TASKS: u64 = 12;

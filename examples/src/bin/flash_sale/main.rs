@@ -2,14 +2,14 @@
 //!
 //! With `--burst`, far more buyers come than the lock can serve, and then the usual few.
 
-use std::sync::Arc;
-use std::sync::atomic::{AtomicU32, Ordering};
+mod store;
+
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use clap::Parser;
 use lockattr::{Client, distributed_lock};
-use redis::AsyncCommands;
+use store::Store;
 use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep, sleep_until};
 
@@ -32,7 +32,8 @@ async fn deduct_unlocked(store: &mut Store, sku: &str) -> Result<bool> {
 
 #[derive(Parser)]
 struct Args {
-    /// A Redis server for both the lock and the stock, such as `redis://127.0.0.1:6379`.
+    /// A server for both the lock and the stock, such as `redis://127.0.0.1:6379`. With the feature
+    /// `postgres`, it may be a `postgres://` URL.
     #[arg(long)]
     url: Option<String>,
     /// Show a burst of this many buyers a second, and the recovery from it.
@@ -58,8 +59,8 @@ async fn main() -> Result<()> {
     }
 
     match url {
-        Some(_) if burst.is_some() => println!("Using Redis."),
-        Some(_) => println!("Using Redis, from {PROCESSES} processes."),
+        Some(_) if burst.is_some() => println!("Using {}.", store.name()),
+        Some(_) => println!("Using {}, from {PROCESSES} processes.", store.name()),
         None => println!(
             "Using the in-memory backend. Pass --url redis://... for several processes on Redis."
         ),
@@ -148,39 +149,4 @@ async fn processes(url: &str, sku: &str, locked: bool) -> Result<u32> {
             .with_context(|| format!("a buyer failed: {}", String::from_utf8_lossy(&output.stderr)))
     };
     outputs.into_iter().map(|output| sold(output?)).sum()
-}
-
-/// Stands in for a database. The stock has its own key, apart from the lock's.
-#[derive(Clone)]
-enum Store {
-    Memory(Arc<AtomicU32>),
-    Redis(redis::aio::MultiplexedConnection),
-}
-
-impl Store {
-    async fn open(url: Option<&str>) -> Result<Self> {
-        let Some(url) = url else { return Ok(Self::Memory(Arc::default())) };
-        let client =
-            redis::Client::open(url).context("the stock needs the URL of one Redis server")?;
-        Ok(Self::Redis(client.get_multiplexed_async_connection().await?))
-    }
-
-    async fn get(&mut self, sku: &str) -> Result<u32> {
-        match self {
-            Self::Redis(redis) => Ok(redis.get(format!("units:{sku}")).await?),
-            Self::Memory(units) => {
-                let left = units.load(Ordering::SeqCst);
-                sleep(Duration::from_millis(1)).await;
-                Ok(left)
-            }
-        }
-    }
-
-    async fn set(&mut self, sku: &str, left: u32) -> Result<()> {
-        match self {
-            Self::Redis(redis) => redis.set_ex(format!("units:{sku}"), left, 60).await?,
-            Self::Memory(units) => units.store(left, Ordering::SeqCst),
-        }
-        Ok(())
-    }
 }

@@ -1,0 +1,96 @@
+use lockattr::{Client, ErrorKind};
+use lockattr_tests::{Postgres, eventually, is_free, kind, ms, soon};
+
+/// Its WAL writer sleeps, so a commit that does not wait stays in memory.
+#[tokio::test]
+async fn a_grant_survives_a_crash_whatever_the_setting() {
+    let mut server =
+        Postgres::with("fsync = off\nsynchronous_commit = off\nwal_writer_delay = 10s");
+    let holder = server.client();
+    let first = holder.lock("handed on").acquire().await.unwrap();
+    let next = tokio::spawn(server.client().lock("handed on").wait_forever().acquire());
+    lockattr_tests::has_waiters(&holder, "handed on", 1).await;
+    first.release().await.unwrap();
+    let (next, guard) =
+        (soon(next).await.unwrap().unwrap(), holder.lock("k").acquire().await.unwrap());
+    let fence = guard.fence().await.unwrap();
+    server.restart();
+    let rival = server.client();
+    assert!(!is_free(&rival, "k").await && !is_free(&rival, "handed on").await);
+    assert_eq!(server.query("SELECT fence FROM lockattr.counter"), fence.to_string());
+    guard.release().await.unwrap();
+    next.release().await.unwrap();
+}
+
+#[tokio::test]
+async fn a_standby_is_not_busy_and_takes_over_with_the_locks() {
+    let mut primary = Postgres::start();
+    let standby = primary.synchronous_standby();
+    let both = format!(
+        "postgres://postgres@127.0.0.1:{},127.0.0.1:{}/postgres",
+        standby.port, primary.port
+    );
+    let guard = Client::open(&both).unwrap().lock("k").acquire().await.unwrap();
+    for key in ["k", "free"] {
+        let error = standby.client().lock(key).wait(ms(200)).acquire().await.unwrap_err();
+        assert!(
+            error.kind() == ErrorKind::Unavailable && error.to_string().contains("read-only"),
+            "{error}"
+        );
+    }
+    primary.crash();
+    standby.promote();
+    assert!(!is_free(&standby.client(), "k").await);
+    guard.release().await.unwrap();
+    assert!(is_free(&standby.client(), "k").await);
+}
+
+#[tokio::test]
+async fn a_server_that_turns_read_only_is_not_busy() {
+    let server = Postgres::start();
+    let client = server.client();
+    let _guard = client.lock("k").acquire().await.unwrap();
+    server.set("default_transaction_read_only", "on");
+    for key in ["k", "free"] {
+        assert_eq!(kind(client.lock(key).wait(ms(200)).acquire().await), ErrorKind::Unavailable);
+    }
+}
+
+/// A commit whose wait is cancelled reports success, though the standby does not have it.
+#[tokio::test(flavor = "multi_thread")]
+async fn no_body_starts_on_a_commit_that_the_standby_lacks() {
+    let primary = Postgres::start();
+    let mut standby = primary.synchronous_standby();
+    let client = primary.client();
+    client.ping().await.unwrap();
+    standby.crash();
+    let call = tokio::spawn(client.lock("k").wait(ms(3000)).run(async {}));
+    let mut cancelled = 0;
+    eventually!("the call has ended", {
+        cancelled += primary
+            .query(
+                "SELECT pg_cancel_backend(pid) FROM pg_stat_activity WHERE wait_event = 'SyncRep'",
+            )
+            .lines()
+            .count();
+        call.is_finished()
+    });
+    assert!(call.await.unwrap().is_err() && cancelled > 0);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn commits_that_hang_do_not_use_up_the_server_s_connections() {
+    let primary = Postgres::start();
+    let mut standby = primary.synchronous_standby();
+    let client = Client::builder(primary.url()).io_timeout(ms(200)).build().unwrap();
+    client.lock("warm").wait_forever().run(async {}).await.unwrap();
+    standby.crash();
+    let outcomes = lockattr_tests::offer(100.0, ms(4000), |at| {
+        client.lock(format!("{at:?}")).wait(ms(300)).run(async {})
+    })
+    .await;
+    assert!(outcomes.into_iter().all(|outcome| kind(outcome) == ErrorKind::Unavailable));
+    assert!(primary.connections() <= 8, "{}", primary.connections());
+    standby.restart();
+    soon(client.lock("k").wait_forever().run(async {})).await.unwrap();
+}

@@ -1,0 +1,42 @@
+//! What is particular to PostgreSQL. The conformance suite covers the locks themselves.
+
+mod connections;
+mod durability;
+mod fences;
+mod schema;
+
+use lockattr::Client;
+use lockattr_tests::{Postgres, Racy, has_waiters, ms, soon};
+
+fn url_of(server: &Postgres, login: &str) -> String {
+    server.url().replace("postgres@", &format!("{login}@"))
+}
+
+async fn session(url: &str) -> tokio_postgres::Client {
+    let (client, connection) = tokio_postgres::connect(url, tokio_postgres::NoTls).await.unwrap();
+    tokio::spawn(connection);
+    client
+}
+
+/// Uses every request that a lock has, with a rival on the same keys.
+async fn exercise(a: &Client, b: &Client) {
+    a.ping().await.unwrap();
+    let (count, guard) = (Racy::default(), a.lock("k").ttl(ms(3000)).acquire().await.unwrap());
+    assert!(guard.fence().await.unwrap() > 0);
+    let turns = [a, b]
+        .repeat(10)
+        .into_iter()
+        .map(|client| client.lock("k").wait_forever().run(count.increment()));
+    let holding = async {
+        has_waiters(b, "k", 20).await;
+        assert_eq!(b.list().await.unwrap().len(), 1);
+        guard.extend(ms(4000)).await.unwrap();
+        guard.release().await
+    };
+    soon(async { tokio::try_join!(futures_util::future::try_join_all(turns), holding) })
+        .await
+        .unwrap();
+    assert_eq!(count.get(), 20);
+    let _reader = a.lock("r").read().acquire().await.unwrap();
+    assert!(b.force_release("r").await.unwrap());
+}
