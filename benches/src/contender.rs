@@ -9,12 +9,14 @@ use redis::AsyncCommands;
 use redis::aio::MultiplexedConnection;
 use tokio::task::JoinSet;
 
+use crate::postgres::Pool;
+
 /// No distributed lock can beat it.
 pub const LIMIT: &str = "the limit: a local mutex";
 static MUTEX: tokio::sync::Mutex<()> = tokio::sync::Mutex::const_new(());
 
 const TTL: Duration = Duration::from_secs(30);
-const EAGER_RETRY: Duration = Duration::from_millis(2);
+pub const EAGER_RETRY: Duration = Duration::from_millis(2);
 
 #[derive(Clone, Copy)]
 pub struct Work {
@@ -50,6 +52,8 @@ pub enum Locker {
     Bare(MultiplexedConnection, redis::Script),
     Rslock(rslock::LockManager),
     AsyncRedisLock(async_redis_lock::Locker),
+    Row(Pool),
+    Advisory(Pool),
 }
 
 #[distributed_lock(key = "<key>", client = client, wait = "forever")]
@@ -130,6 +134,8 @@ impl Locker {
                 body.await
             }
             Self::LockattrBackground(client) => background(client, key, body).await,
+            Self::Row(pool) => pool.leased_row(key, task.try_into()?, body).await,
+            Self::Advisory(pool) => pool.advisory(key, body).await,
             Self::Bare(connection, release) => {
                 let (mut connection, mut set) = (connection.clone(), redis::cmd("SET"));
                 set.arg(key).arg(task).arg("NX").arg("PX").arg(TTL.as_millis());

@@ -1,4 +1,4 @@
-//! lockattr beside other Redis locks. Each part prints a Markdown table.
+//! lockattr beside other locks. Each part prints a Markdown table.
 
 mod build_cost;
 mod chart;
@@ -6,6 +6,7 @@ mod contender;
 mod external;
 mod memory;
 mod overload;
+mod postgres;
 mod speed;
 mod stress;
 
@@ -23,6 +24,7 @@ enum Part {
     Link,
     Quorum,
     Topologies,
+    Postgres,
     Overload,
     Stress,
     Memory,
@@ -69,6 +71,9 @@ async fn main() -> anyhow::Result<()> {
     }
     if wanted(Part::Topologies) {
         speed::across_topologies(plan).await?;
+    }
+    if wanted(Part::Postgres) {
+        postgres::report(plan).await?;
     }
     if wanted(Part::Overload) {
         let curves = overload::against_peers().await?;

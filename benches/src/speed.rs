@@ -38,18 +38,24 @@ enum Runner {
     External(External),
 }
 
-struct Contender {
+pub struct Contender {
     name: String,
     runner: Runner,
 }
 
+impl Contender {
+    pub fn new(name: &str, lockers: Vec<Locker>) -> Self {
+        Self { name: name.into(), runner: Runner::Rust(lockers.into()) }
+    }
+}
+
 /// One contender's medians.
-struct Row {
+pub struct Row {
     name: String,
     rates: Vec<f64>,
     worst_wait: f64,
     turns_each: (f64, f64),
-    redis_micros: f64,
+    server_micros: f64,
 }
 
 fn sorted(values: impl Iterator<Item = f64>) -> Vec<f64> {
@@ -76,9 +82,10 @@ fn takes_part(name: &str, work: Work) -> bool {
 }
 
 /// `server` holds the counter, which bodies reach at `url`.
-async fn measure(
+pub async fn measure(
     contenders: &mut [Contender],
     (server, url): (&Server, &str),
+    cpu_seconds: &dyn Fn() -> f64,
     work: Work,
     plan: Plan,
 ) -> Result<Vec<Row>> {
@@ -101,7 +108,7 @@ async fn measure(
                 plan.turn / 4
             };
             server.run(&["SET", "counter", "0"]);
-            let cpu = server.cpu_seconds();
+            let cpu = cpu_seconds();
             let sample = match &mut contender.runner {
                 Runner::Rust(lockers) => drive(lockers, &store, work, length).await?,
                 Runner::External(peer) => tokio::task::block_in_place(|| peer.drive(work, length))?,
@@ -113,7 +120,7 @@ async fn measure(
                 contender.name,
                 sample.turns
             );
-            samples.extend((round > 0).then_some((sample, server.cpu_seconds() - cpu)));
+            samples.extend((round > 0).then_some((sample, cpu_seconds() - cpu)));
         }
     }
     let row = |(contender, samples): (&mut Contender, Vec<(Sample, f64)>)| {
@@ -132,7 +139,7 @@ async fn measure(
                 middle(|sample| sample.turns_each.0 as f64),
                 middle(|sample| sample.turns_each.1 as f64),
             ),
-            redis_micros: median(&sorted(
+            server_micros: median(&sorted(
                 samples.iter().map(|(sample, cpu)| cpu * 1e6 / sample.turns as f64),
             )),
         }
@@ -152,7 +159,7 @@ async fn contenders(urls: &[String], works: &[Work], only: &[String]) -> Result<
         for _ in 0..4 {
             lockers.push(Locker::open(index, urls).await?);
         }
-        contenders.push(Contender { name: name.into(), runner: Runner::Rust(lockers.into()) });
+        contenders.push(Contender::new(name, lockers));
     }
     for (name, peer, arguments, tools) in [
         ("Redisson RLock", "redisson", &["Bench.java", url, "plain"][..], &["java", "mvn"][..]),
@@ -188,7 +195,14 @@ pub async fn against_peers(works: &[Work], plan: Plan, only: &[String]) -> Resul
         };
         let mut contenders = contenders(&urls, works, only).await?;
         for &work in works {
-            let rows = measure(&mut contenders, (&servers[0], &urls[0]), work, plan).await?;
+            let rows = measure(
+                &mut contenders,
+                (&servers[0], &urls[0]),
+                &|| servers[0].cpu_seconds(),
+                work,
+                plan,
+            )
+            .await?;
             print_table(work, &rows);
             panels.push(Panel {
                 title: work.title,
@@ -199,22 +213,23 @@ pub async fn against_peers(works: &[Work], plan: Plan, only: &[String]) -> Resul
     Ok(panels)
 }
 
-fn print_table(work: Work, rows: &[Row]) {
+pub fn print_table(work: Work, rows: &[Row]) {
     let limit = rows.iter().find(|row| row.name == LIMIT).map(|row| median(&row.rates));
     let (heads, rules) = match limit {
         Some(_) => (" Of the limit | Worst wait, ms | Turns per task |", "--:|--:|--:|"),
+        None if work.hot => (" Worst wait, ms | Turns per task |", "--:|--:|"),
         None => ("", ""),
     };
     println!(
-        "\n### {}\n\n| Lock | Per second | Range | lockattr is | Redis µs each |{heads}\n|---|--:|--:|--:|--:|{rules}",
+        "\n### {}\n\n| Lock | Per second | Range | lockattr is | Server µs each |{heads}\n|---|--:|--:|--:|--:|{rules}",
         work.title
     );
-    for Row { name, rates, worst_wait, turns_each: (fewest, most), redis_micros } in rows {
+    for Row { name, rates, worst_wait, turns_each: (fewest, most), server_micros } in rows {
         let (rate, low, high) = (median(rates), rates[0], rates[rates.len() - 1]);
-        let fairness = limit
-            .map(|limit| format!(" {:.2} | {worst_wait:.0} | {fewest}–{most} |", rate / limit));
+        let share = limit.map(|limit| format!(" {:.2} |", rate / limit)).unwrap_or_default();
+        let fairness = work.hot.then(|| format!("{share} {worst_wait:.0} | {fewest}–{most} |"));
         println!(
-            "| {name} | {rate:.0} | {low:.0}–{high:.0} | {:.2}x | {redis_micros:.1} |{}",
+            "| {name} | {rate:.0} | {low:.0}–{high:.0} | {:.2}x | {server_micros:.1} |{}",
             median(&rows[0].rates) / rate,
             fairness.unwrap_or_default()
         );
@@ -238,12 +253,12 @@ pub async fn across_topologies(plan: Plan) -> Result<()> {
             let lockers = (0..4)
                 .map(|_| builder.clone().build().map(Locker::Lockattr))
                 .collect::<Result<Vec<_>, _>>()?;
-            contenders.push(Contender { name, runner: Runner::Rust(lockers.into()) });
+            contenders.push(Contender::new(&name, lockers));
         }
     }
     let mut columns = Vec::new();
     for work in &WORKS[..3] {
-        columns.push(measure(&mut contenders, (&store, &store.url()), *work, plan).await?);
+        columns.push(measure(&mut contenders, (&store, &store.url()), &|| 0.0, *work, plan).await?);
     }
     println!(
         "\n### Topologies\n\n| Per second | 1 task | 512 tasks, own keys | 64 tasks, one key |\n|---|--:|--:|--:|"

@@ -18,8 +18,12 @@ const RUSH: f64 = 3000.0;
 const WAIT: Duration = ms(3000);
 
 pub async fn report(only: &[String]) -> Result<()> {
-    use Topology::{Cluster, Quorum, Redisson, Sentinel, Single};
+    use Topology::{Cluster, PgBouncer, Postgres, Quorum, Redisson, Sentinel, Single};
     let wanted = |name: &str| only.is_empty() || only.iter().any(|other| other == name);
+    // "postgres" names all of its cases.
+    let wanted_on = |name, topology| {
+        wanted(name) || (matches!(topology, Postgres | PgBouncer) && wanted("postgres"))
+    };
     println!("\n### Stress\n\n| Load | Outcome |\n|---|---|");
     // First, while the allocator has kept nothing.
     for is_paused in [true, false].into_iter().filter(|_| wanted("outage")) {
@@ -32,22 +36,29 @@ pub async fn report(only: &[String]) -> Result<()> {
         (Quorum, true),
         (Sentinel, true),
         (Cluster, false),
+        (Postgres, false),
+        (Postgres, true),
+        (PgBouncer, false),
     ];
-    for (topology, is_dropped) in bursts.into_iter().filter(|_| wanted("burst")) {
+    for (topology, is_dropped) in
+        bursts.into_iter().filter(|(topology, _)| wanted_on("burst", *topology))
+    {
         burst(topology, is_dropped).await?;
     }
-    for topology in [Single, Redisson, Quorum] {
-        if wanted("standby") {
+    for topology in [Single, Redisson, Quorum, Postgres, PgBouncer] {
+        if wanted_on("standby", topology) {
             standby(topology).await?;
         }
-        if wanted("keys") {
+        if wanted_on("keys", topology) && topology != PgBouncer {
             many_keys(topology).await?;
         }
     }
-    if wanted("holders") {
-        holders("readers", Lock::read).await;
-        holders("permits", |lock| lock.permits(10_000)).await;
-        reads_and_a_write().await?;
+    for topology in
+        [Single, Postgres].into_iter().filter(|topology| wanted_on("holders", *topology))
+    {
+        holders(topology, "readers", Lock::read).await;
+        holders(topology, "permits", |lock| lock.permits(10_000)).await;
+        reads_and_a_write(topology).await?;
     }
     if wanted("several") {
         several_keys().await?;
@@ -67,14 +78,14 @@ pub async fn report(only: &[String]) -> Result<()> {
 }
 
 /// The busiest server's share of a core while `work` runs.
-async fn cpu_during<T>(servers: &[Server], work: impl Future<Output = T>) -> (f64, T) {
-    let (start, before) =
-        (Instant::now(), servers.iter().map(Server::cpu_seconds).collect::<Vec<_>>());
+async fn cpu_during<T>(deployment: &Deployment, work: impl Future<Output = T>) -> (f64, T) {
+    let (start, before) = (Instant::now(), deployment.cpu_seconds());
     let result = work.await;
-    let most = servers
+    let most = deployment
+        .cpu_seconds()
         .iter()
         .zip(before)
-        .map(|(server, before)| server.cpu_seconds() - before)
+        .map(|(after, before)| after - before)
         .fold(0.0, f64::max);
     (most / start.elapsed().as_secs_f64() * 100.0, result)
 }
@@ -107,12 +118,12 @@ async fn burst(topology: Topology, is_dropped: bool) -> Result<()> {
         offer(20.0, WAIT * 2, |at| async_pair(at, call(at))).await
     };
     let ((cpu, ends), free, after) =
-        tokio::join!(cpu_during(deployment.servers(), offer(RUSH, length, call)), free, after);
+        tokio::join!(cpu_during(&deployment, offer(RUSH, length, call)), free, after);
     let served = ends.iter().flatten().filter(|end| **end < start + length).count();
     let after: Vec<bool> =
         after.into_iter().filter(|(at, _)| *at >= WAIT).map(|(_, end)| end.is_some()).collect();
     println!(
-        "| {topology:?}: 3,000 calls a second on one key for 10 s, {} | {:.0}% of capacity served, Redis at {cpu:.0}%. Other lease {}, free keys {}. From 3 s after: {} |",
+        "| {topology:?}: 3,000 calls a second on one key for 10 s, {} | {:.0}% of capacity served, server at {cpu:.0}%. Other lease {}, free keys {}. From 3 s after: {} |",
         if is_dropped { "dropped after 3 s" } else { "`wait` 3 s" },
         served as f64 / length.as_secs_f64() / capacity * 100.0,
         if held.release().await.is_ok() { "kept" } else { "LOST" },
@@ -200,8 +211,11 @@ async fn waiting(
     let mut calls: JoinSet<_> =
         locks.into_iter().map(|lock| lock.wait_forever().run(async {})).collect();
     sleep(ms(3000)).await;
-    let (cpu, ()) = cpu_during(deployment.servers(), sleep(ms(4000))).await;
-    let connections = deployment.servers()[0].info::<u32>("connected_clients").unwrap_or(0);
+    let (cpu, ()) = cpu_during(deployment, sleep(ms(4000))).await;
+    let connections = match deployment.postgres() {
+        Some(server) => server.connections(),
+        None => deployment.servers()[0].info("connected_clients").unwrap_or(0),
+    };
     let start = Instant::now();
     guard.release().await?;
     for _ in 0..turns {
@@ -210,15 +224,18 @@ async fn waiting(
     let took = start.elapsed();
     calls.shutdown().await;
     Ok(format!(
-        "Redis at {cpu:.0}%, with {connections} connections. Then {turns} enter in {took:.1?}"
+        "Server at {cpu:.0}%, with {connections} connections. Then {turns} enter in {took:.1?}"
     ))
 }
 
 async fn standby(topology: Topology) -> Result<()> {
     let deployment = Deployment::start(topology);
-    let locks = (0..1000).map(|_| deployment.client("").lock("leader")).collect();
+    // Each connection to PostgreSQL is a process.
+    let (clients, name) =
+        if topology == Topology::Postgres { (100, "100") } else { (1000, "1,000") };
+    let locks = (0..clients).map(|_| deployment.client("").lock("leader")).collect();
     let outcome = waiting(&deployment, deployment.client("").lock("leader"), locks, 100).await?;
-    println!("| {topology:?}: 1,000 clients wait for one key | {outcome} |");
+    println!("| {topology:?}: {name} clients wait for one key | {outcome} |");
     Ok(())
 }
 
@@ -232,11 +249,13 @@ async fn many_keys(topology: Topology) -> Result<()> {
     Ok(())
 }
 
-async fn holders(name: &str, share: fn(Lock) -> Lock) {
+async fn holders(topology: Topology, name: &str, share: fn(Lock) -> Lock) {
     let mut outcomes = Vec::new();
     for holders in [100, 1000, 10_000] {
-        let (server, all) = (Server::start(), Arc::new(Barrier::new(holders)));
-        let (client, cpu) = (server.client(), server.cpu_seconds());
+        let (deployment, all) = (Deployment::start(topology), Arc::new(Barrier::new(holders)));
+        let client = deployment.client("");
+        client.ping().await.expect("the server should answer");
+        let cpu = deployment.cpu_seconds()[0];
         let call = |_| {
             let all = all.clone();
             share(client.lock("k"))
@@ -244,27 +263,28 @@ async fn holders(name: &str, share: fn(Lock) -> Lock) {
         };
         let ends = (0..holders).map(call).collect::<JoinSet<_>>().join_all().await;
         let ends: Vec<_> = ends.into_iter().map(|end| end.unwrap_or(false)).collect();
-        outcomes.push(format!("{} in {:.2} s", count(&ends), server.cpu_seconds() - cpu));
+        outcomes.push(format!("{} in {:.2} s", count(&ends), deployment.cpu_seconds()[0] - cpu));
     }
     println!(
-        "| 100, 1,000 and 10,000 {name} hold one key together | {} of Redis CPU |",
+        "| {topology:?}: 100, 1,000 and 10,000 {name} hold one key together | {} of the server's CPU |",
         outcomes.join(", ")
     );
 }
 
-async fn reads_and_a_write() -> Result<()> {
-    let servers = [Server::start()];
-    let client = servers[0].client();
+async fn reads_and_a_write(topology: Topology) -> Result<()> {
+    let deployment = Deployment::start(topology);
+    let client = deployment.client("");
+    client.ping().await?;
     let reads =
         offer(1500.0, ms(6000), |_| client.lock("k").read().run(async { sleep(ms(20)).await }));
     let write = async {
         sleep(ms(1000)).await;
         client.lock("k").run(async { sleep(ms(1000)).await }).await
     };
-    let (cpu, (reads, write)) = cpu_during(&servers, async { tokio::join!(reads, write) }).await;
+    let (cpu, (reads, write)) = cpu_during(&deployment, async { tokio::join!(reads, write) }).await;
     let outcomes: Vec<_> = reads.iter().chain([&write]).map(Result::is_ok).collect();
     println!(
-        "| 1,500 reads a second of 20 ms each, and a write of 1 s | {} succeed, Redis at {cpu:.0}% |",
+        "| {topology:?}: 1,500 reads a second of 20 ms each, and a write of 1 s | {} succeed, server at {cpu:.0}% |",
         count(&outcomes)
     );
     Ok(())
