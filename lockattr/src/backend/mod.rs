@@ -74,7 +74,7 @@ pub(crate) struct Grant {
 pub(crate) struct Parting {
     /// Keeps others out until exactly then.
     pub(crate) keep_until: Option<Instant>,
-    /// Its lease lasted to the end, as far as it knows.
+    /// Its lease lasted to the end, as far as it knows, and no handle names its token.
     pub(crate) is_intact: bool,
     /// Of its lease, which may have been extended past `ttl`.
     pub(crate) time_left: Duration,

@@ -221,6 +221,8 @@ impl State {
         let part = |(index, slot): (usize, &mut Slot)| {
             let kept = self.kept.as_ref().and_then(|kept| kept.get(&index).copied());
             let keep_until = min_hold.max(kept).filter(|until| now < *until);
+            // A handle may name its token, even if no time is left to keep it.
+            let is_intact = is_intact && kept.is_none();
             let time_left = slot.until.map_or(Duration::ZERO, |until| until - now);
             Some((slot.claim.take()?, Parting { keep_until, is_intact, time_left }))
         };

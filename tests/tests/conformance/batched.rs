@@ -100,3 +100,11 @@ pub async fn a_turn_that_is_never_collected_is_released(Pair { a, b }: Pair) {
     drop(next);
     lockattr_tests::eventually!("the key is free", is_free(&b, "k").await);
 }
+
+pub async fn a_detached_turn_passes_nothing_on(Pair { a, b }: Pair) {
+    let first = a.lock("k").batched().acquire().await.unwrap();
+    let next = a.lock("k").batched().wait_forever().acquire();
+    let (next, handle) = tokio::join!(biased; next, first.detach(ms(0)));
+    assert_eq!(kind(b.resume(&handle.unwrap()).await), ErrorKind::Lost);
+    next.unwrap().release().await.unwrap();
+}

@@ -104,7 +104,7 @@ const CASES: &[Case] = cases! {
         kinds::no_waiter_stays_behind_a_stuck_segment,
         kinds::min_hold_keeps_others_out, kinds::max_hold_stops_a_body, kinds::max_hold_releases_a_guard,
         kinds::overlapping_lists, batched::excludes_beside_arrival_order, batched::min_hold_ends_a_run,
-        batched::a_turn_that_is_never_collected_is_released,
+        batched::a_turn_that_is_never_collected_is_released, batched::a_detached_turn_passes_nothing_on,
         outliving::a_body_outlives_its_caller, outliving::a_finishing_call_keeps_its_callers_lock,
         outliving::a_thread_retains_the_lock, outliving::the_last_retained_releases,
         outliving::max_hold_ends_what_is_retained, outliving::a_retained_turn_keeps_out_the_next,

@@ -5,7 +5,7 @@ use futures_util::future::try_join_all;
 use lockattr::{Client, ErrorKind};
 use lockattr_tests::{Postgres, Proxy, eventually, has_waiters, is_free, kind, ms, offer, soon};
 
-use crate::url_of;
+use crate::{session, url_of};
 
 async fn renews(server: &Postgres, key: &str) {
     let due = || server.query(&format!("SELECT due FROM lockattr.locks WHERE key = '{key}'"));
@@ -107,4 +107,38 @@ async fn an_outage_leaves_few_dials_and_no_rows() {
     client.lock("k").run(async {}).await.unwrap();
     client.shutdown().await;
     assert_eq!(server.keys(), [""; 0]);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_short_lease_outlives_a_silent_connection() {
+    let server = Postgres::start();
+    let proxy = Proxy::to(server.port);
+    let client =
+        Client::builder(Postgres::url_at(proxy.port)).io_timeout(ms(10_000)).build().unwrap();
+    let guard = client.lock("held").ttl(ms(3000)).acquire().await.unwrap();
+    for _ in 0..2 {
+        renews(&server, "held").await;
+        proxy.strand();
+    }
+    renews(&server, "held").await;
+    assert!(guard.is_held());
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_row_that_is_stuck_costs_no_other_lease() {
+    let server = Postgres::start();
+    let (client, operator) = (server.client(), session(&server.url()).await);
+    let _stuck = server.client().lock("stuck").acquire().await.unwrap();
+    let guard = client.lock("held").ttl(ms(4500)).acquire().await.unwrap();
+    let _waiter = tokio::spawn(client.lock("stuck").wait_forever().acquire());
+    has_waiters(&client, "stuck", 1).await;
+    operator
+        .batch_execute("BEGIN; SELECT FROM lockattr.locks WHERE key = 'stuck' FOR UPDATE")
+        .await
+        .unwrap();
+    let _writer = tokio::spawn(client.lock("stuck").wait_forever().acquire());
+    for _ in 0..4 {
+        renews(&server, "held").await;
+    }
+    assert!(guard.is_held());
 }

@@ -60,6 +60,7 @@ async fn a_server_that_turns_read_only_is_not_busy() {
 #[tokio::test(flavor = "multi_thread")]
 async fn no_body_starts_on_a_commit_that_the_standby_lacks() {
     let primary = Postgres::start();
+    primary.query("ALTER ROLE postgres SET client_min_messages = error");
     let mut standby = primary.synchronous_standby();
     let client = primary.client();
     client.ping().await.unwrap();

@@ -3,6 +3,7 @@
 mod connections;
 mod durability;
 mod fences;
+mod queue;
 mod schema;
 
 use lockattr::Client;

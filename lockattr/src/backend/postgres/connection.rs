@@ -33,7 +33,12 @@ const HELLO: &str = "SELECT
     current_setting('transaction_read_only') = 'on',
     current_setting('transaction_isolation') <> 'read committed',
     (SELECT source <> 'client' OR setting <> left($1, 63) FROM pg_settings WHERE name = 'application_name'),
-    EXISTS (SELECT FROM pg_stat_activity WHERE wait_event = 'SyncRep' AND query_start < now() - $2 * interval '1 second')";
+    EXISTS (SELECT FROM pg_stat_activity WHERE wait_event = 'SyncRep'
+        AND (query LIKE 'SELECT lockattr.run%' OR query = 'COMMIT') AND query_start < now() - $2 * interval '1 second')";
+
+/// A client that freezes half-way must not keep its rows locked.
+const BEGIN: &str =
+    "BEGIN ISOLATION LEVEL READ COMMITTED; SET LOCAL idle_in_transaction_session_timeout = '2s'";
 
 const ADVICE: &str = "have the database's owner run `lockattr::postgres::SCHEMA`, which `lockctl schema` prints, and grant its tables to this role";
 
@@ -289,8 +294,7 @@ impl Connection {
             if !*is_isolated {
                 return query.await;
             }
-            // In one write, so that a client that freezes leaves no transaction open.
-            let begin = client.batch_execute("BEGIN ISOLATION LEVEL READ COMMITTED");
+            let begin = client.batch_execute(BEGIN);
             try_join3(begin, query, client.batch_execute("COMMIT")).await.map(|((), row, ())| row)
         };
         let late = |_| LockError::unavailable(format!("no answer within {:?}", server.io_timeout));

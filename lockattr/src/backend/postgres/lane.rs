@@ -33,10 +33,13 @@ const MAX_BYTES: usize = 64 * 1024;
 const MAX_IDLE: Duration = Duration::from_secs(25);
 const SWEEP_EVERY: Duration = Duration::from_secs(5);
 
+/// The least silence for which a renewal gives up on the connection.
+const PATIENCE: Duration = Duration::from_millis(200);
+
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Kind {
-    /// It goes ahead of all others.
-    Renewal,
+    /// It goes ahead of all others. With its `ttl`.
+    Renewal(Duration),
     Write,
     /// A write that also keeps the client's places alive.
     CheckIn,
@@ -118,6 +121,7 @@ impl Lanes {
             failures: 0,
             chore,
             read_last: false,
+            round_trip: Duration::ZERO,
         };
         drop(open);
         env::spawn(runtime, Box::pin(task.serve()));
@@ -140,6 +144,8 @@ struct Lane {
     /// When the background lane next sweeps, or a caller's hangs up.
     chore: Instant,
     read_last: bool,
+    /// Of the last statement or log-in.
+    round_trip: Duration,
 }
 
 impl Lane {
@@ -173,7 +179,7 @@ impl Lane {
 
     fn queue(&mut self, job: Job) {
         let queue = match job.kind {
-            Kind::Renewal => 0,
+            Kind::Renewal(_) => 0,
             Kind::Write | Kind::CheckIn => 1,
             Kind::Read => 2,
         };
@@ -199,7 +205,9 @@ impl Lane {
             )))
             .await;
         }
+        let began = Instant::now();
         let outcome = self.server.connect().await;
+        self.round_trip = began.elapsed();
         self.collect();
         let error = match outcome {
             Ok(connection) => return Some(connection),
@@ -218,13 +226,15 @@ impl Lane {
         let [renewals, writes, reads] = &mut self.queues;
         self.read_last =
             !reads.is_empty() && (!self.read_last || (renewals.is_empty() && writes.is_empty()));
+        // The last batch may have failed for one row that is stuck, which must cost no other lease.
+        let takes_writes = self.failures == 0 || renewals.is_empty();
         let (mut batch, mut bytes) = (Vec::new(), 0);
         while batch.len() < MAX_REQUESTS
             && bytes < MAX_BYTES
             && let Some(job) = if self.read_last {
                 reads.pop_front()
             } else {
-                renewals.pop_front().or_else(|| writes.pop_front())
+                renewals.pop_front().or_else(|| takes_writes.then(|| writes.pop_front())?)
             }
         {
             if !job.reply.is_closed() && job.receipt.depart() {
@@ -245,9 +255,8 @@ impl Lane {
         }
         let (keys, requests): (Vec<_>, Vec<_>) =
             batch.iter().map(|job| (job.key.as_bytes(), &*job.request)).unzip();
-        let outcome = connection
-            .run(batch.iter().any(|job| job.kind == Kind::CheckIn), &keys, &requests)
-            .await;
+        let checks_in = batch.iter().any(|job| job.kind == Kind::CheckIn);
+        let outcome = self.unless_silent(connection.run(checks_in, &keys, &requests)).await;
         match outcome.and_then(|answers| {
             (answers.len() == batch.len()).then_some(answers).ok_or_else(odd_answer)
         }) {
@@ -267,12 +276,37 @@ impl Lane {
         }
     }
 
+    /// A renewal that waits behind the statement cannot always afford the whole I/O timeout.
+    async fn unless_silent<T>(&mut self, statement: impl Future<Output = Result<T>>) -> Result<T> {
+        let began = Instant::now();
+        let silence = async {
+            sleep(PATIENCE.max(self.round_trip * 3)).await;
+            loop {
+                self.collect();
+                let is_pressed = |job: &Job| matches!(job.kind, Kind::Renewal(ttl) if ttl / 6 <= began.elapsed());
+                if self.queues[0].iter().any(is_pressed) {
+                    break LockError::unavailable(
+                        "PostgreSQL did not answer in time for a renewal",
+                    );
+                }
+                sleep(PATIENCE / 4).await;
+            }
+        };
+        let outcome = tokio::select! {
+            biased;
+            outcome = statement => outcome,
+            error = silence => Err(error),
+        };
+        self.round_trip = began.elapsed();
+        outcome
+    }
+
     /// It scans the locks, so the more there are, the rarer it is.
     async fn sweep(&mut self) {
         let mut pause = SWEEP_EVERY;
         if let Some(mut connection) = self.connect().await {
             let began = Instant::now();
-            if let Ok(has_more) = connection.sweep().await {
+            if let Ok(has_more) = self.unless_silent(connection.sweep()).await {
                 pause =
                     if has_more { began.elapsed() * 4 } else { pause.max(began.elapsed() * 100) };
                 (self.connection, self.failures) = (Some(connection), 0);

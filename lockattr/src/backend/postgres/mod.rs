@@ -108,7 +108,7 @@ impl Store for Postgres {
     fn renew(&self, holding: &Holding, ttl: Duration, remark: Option<&str>) -> Pending<bool> {
         let request =
             format!("renew {} {} {}", holding.token.text, millis(ttl), remark.unwrap_or_default());
-        self.ask(Kind::Renewal, &holding.key, request.trim_end().into(), wire::status)
+        self.ask(Kind::Renewal(ttl), &holding.key, request.trim_end().into(), wire::status)
     }
 
     fn release(&self, holding: &Holding, keep: Duration) -> Pending<bool> {

@@ -30,13 +30,13 @@ CREATE TABLE IF NOT EXISTS lockattr.holders (
 
 CREATE TABLE IF NOT EXISTS lockattr.waiters (
   id bytea, place bigint, client text COLLATE "C" NOT NULL, token text COLLATE "C" NOT NULL,
-  ttl bigint NOT NULL, bound bigint NOT NULL,
+  ttl bigint NOT NULL, bound bigint NOT NULL, life bigint NOT NULL,
   PRIMARY KEY (id, place), UNIQUE (id, client, token)
 ) WITH (autovacuum_vacuum_scale_factor = 0.02, vacuum_truncate = false);
 
--- A client's places count only until its deadline.
+-- A client's places count only until its deadline. If it returns after that, it has a new life, and must ask again.
 CREATE TABLE IF NOT EXISTS lockattr.clients (
-  client text COLLATE "C" PRIMARY KEY, deadline bigint NOT NULL, listens boolean NOT NULL
+  client text COLLATE "C" PRIMARY KEY, deadline bigint NOT NULL, life bigint NOT NULL, listens boolean NOT NULL
 ) WITH (fillfactor = 50, vacuum_truncate = false);
 
 -- What clients tell each other of their waits, to find deadlocks.
@@ -66,6 +66,10 @@ END $$;
 
 -- The rest is for the library alone. Requests and answers are lines of words; docs/postgres.md lists them.
 
+CREATE OR REPLACE FUNCTION lockattr.now() RETURNS bigint LANGUAGE sql AS $$
+  SELECT floor(date_part('epoch', clock_timestamp()) * 1000)::bigint
+$$;
+
 CREATE OR REPLACE FUNCTION lockattr.sum_up(INOUT l lockattr.locks) LANGUAGE plpgsql AS $$
 BEGIN
   SELECT sum(n) OVER (), bound, n, min(expiry) OVER () INTO l.holders, l.bound, l.at_bound, l.due
@@ -83,27 +87,27 @@ BEGIN
   l.holders := l.holders + 1;
 END $$;
 
--- Locks the key's row, which it makes if need be, and removes whatever has expired.
-CREATE OR REPLACE FUNCTION lockattr.open(name bytea, now bigint, OUT l lockattr.locks) LANGUAGE plpgsql AS $$
-DECLARE gone integer;
+-- Locks the key's row, which it makes if need be.
+CREATE OR REPLACE FUNCTION lockattr.open(name bytea, OUT l lockattr.locks) LANGUAGE plpgsql AS $$
 BEGIN
   LOOP
     SELECT * INTO l FROM lockattr.locks WHERE id = sha256(name) FOR UPDATE;
     EXIT WHEN FOUND;
-    INSERT INTO lockattr.locks (id, key, due) VALUES (sha256(name), name, now + 1) ON CONFLICT DO NOTHING RETURNING * INTO l;
+    INSERT INTO lockattr.locks (id, key, due) VALUES (sha256(name), name, 0) ON CONFLICT DO NOTHING RETURNING * INTO l;
     EXIT WHEN FOUND;
   END LOOP;
   IF l.sole IS NOT NULL THEN l := lockattr.seat(l, l.sole, l.due, 1); l.sole := NULL; END IF;
-  -- Past the dead index entries of the key's earlier queues.
-  IF l.waiters = 0 THEN l.tail := greatest(l.tail, now * 1000); l.head := l.tail; END IF;
-  IF l.due <= now THEN
-    DELETE FROM lockattr.holders WHERE id = l.id AND expiry <= now;
-    DELETE FROM lockattr.waiters AS w WHERE id = l.id
-      AND NOT EXISTS (SELECT FROM lockattr.clients AS c WHERE c.client = w.client AND deadline > now);
-    GET DIAGNOSTICS gone = ROW_COUNT;
-    l.waiters := l.waiters - gone;
-    l := lockattr.sum_up(l);
-  END IF;
+END $$;
+
+CREATE OR REPLACE FUNCTION lockattr.expire(INOUT l lockattr.locks, now bigint) LANGUAGE plpgsql AS $$
+DECLARE gone integer;
+BEGIN
+  DELETE FROM lockattr.holders WHERE id = l.id AND expiry <= now;
+  DELETE FROM lockattr.waiters AS w WHERE id = l.id
+    AND NOT EXISTS (SELECT FROM lockattr.clients AS c WHERE c.client = w.client AND c.life = w.life AND deadline > now);
+  GET DIAGNOSTICS gone = ROW_COUNT;
+  l.waiters := l.waiters - gone;
+  l := lockattr.sum_up(l);
 END $$;
 
 -- One step of a holder, or of an operator. `is_done` is false if the token does not hold the key.
@@ -151,7 +155,7 @@ DECLARE w lockattr.waiters; c lockattr.clients; serial text;
 BEGIN
   WHILE l.waiters > 0 AND (l.holders = 0 OR l.holders < l.bound) LOOP
     SELECT * INTO STRICT w FROM lockattr.waiters WHERE id = l.id AND place >= l.head ORDER BY place LIMIT 1;
-    SELECT * INTO c FROM lockattr.clients WHERE client = w.client AND deadline > now;
+    SELECT * INTO c FROM lockattr.clients WHERE client = w.client AND life = w.life AND deadline > now;
     IF FOUND AND l.holders >= w.bound THEN
       -- If it dies, those behind it may fit.
       l.due := least(l.due, c.deadline);
@@ -183,17 +187,23 @@ $$;
 CREATE OR REPLACE FUNCTION lockattr.report(name bytea, asker text, now bigint) RETURNS text LANGUAGE plpgsql AS $$
 BEGIN
   RETURN (
-    SELECT (SELECT count(*) FROM lockattr.waiters AS w WHERE w.id = l.id AND client = asker) || E'\n' || waiters || E'\n'
+    SELECT (SELECT count(*) FROM lockattr.waiters AS w WHERE w.id = l.id AND client = asker
+        AND life = (SELECT c.life FROM lockattr.clients AS c WHERE c.client = asker))
+      || E'\n' || waiters || E'\n'
       || coalesce((due - now) || ' 1 ' || sole, (SELECT lockattr.describe(h, now) FROM lockattr.holders AS h WHERE h.id = l.id LIMIT 1))
     FROM lockattr.locks AS l WHERE id = sha256(name) AND due > now);
 END $$;
 
 -- Any change to a lock. The steps that ask for it come last.
-CREATE OR REPLACE FUNCTION lockattr.change(name bytea, steps text[], asker text, now bigint) RETURNS text LANGUAGE plpgsql AS $$
+CREATE OR REPLACE FUNCTION lockattr.change(name bytea, steps text[], asker text, born bigint) RETURNS text LANGUAGE plpgsql AS $$
 DECLARE
-  l lockattr.locks := lockattr.open(name, now);
+  l lockattr.locks := lockattr.open(name);
+  now bigint := lockattr.now();
   step text; word text[]; r record; gone integer; is_done boolean; own text[]; answers text := '';
 BEGIN
+  IF l.holders > 0 AND l.due <= now THEN l := lockattr.expire(l, now); END IF;
+  -- Past the dead index entries of the key's earlier queues.
+  IF l.waiters = 0 THEN l.tail := greatest(l.tail, now * 1000); l.head := l.tail; END IF;
   FOREACH step IN ARRAY steps LOOP
     word := string_to_array(step, ' ');
     CONTINUE WHEN word[1] IN ('exchange', 'tidy', 'join', 'try');
@@ -231,8 +241,11 @@ BEGIN
     ELSIF word[1] = 'try' THEN
       answers := answers || 'r';
     ELSE
-      INSERT INTO lockattr.waiters VALUES (l.id, l.tail, asker, word[2], word[3]::bigint, word[4]::bigint) ON CONFLICT DO NOTHING;
+      INSERT INTO lockattr.waiters VALUES (l.id, l.tail, asker, word[2], word[3]::bigint, word[4]::bigint, born) ON CONFLICT DO NOTHING;
       l.waiters := l.waiters + FOUND::integer;
+      IF NOT FOUND THEN
+        UPDATE lockattr.waiters SET life = born WHERE id = l.id AND client = asker AND token = word[2] AND life <> born;
+      END IF;
       l.tail := l.tail + 1;
       IF l.holders < l.bound THEN l.due := least(l.due, now + 1500); END IF;
       answers := answers || 'q';
@@ -256,7 +269,7 @@ BEGIN
   RETURN (
     WITH queue AS (
       SELECT place, bound, token FROM lockattr.waiters AS w WHERE id = sha256(name)
-        AND (SELECT deadline FROM lockattr.clients AS c WHERE c.client = w.client) > now)
+        AND (SELECT deadline FROM lockattr.clients AS c WHERE c.client = w.client AND c.life = w.life) > now)
     SELECT concat_ws(E'\n',
       (SELECT count(*) FROM queue),
       (SELECT (due - now) || ' 1 ' || sole FROM lockattr.locks WHERE id = sha256(name) AND due > now),
@@ -292,14 +305,16 @@ END $$;
 CREATE OR REPLACE FUNCTION lockattr.run(asker text, listens boolean, names bytea[], requests text[]) RETURNS text[] LANGUAGE plpgsql
 SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off SET plan_cache_mode = force_generic_plan SET lock_timeout = '2s' AS $$
 DECLARE
-  now bigint := floor(date_part('epoch', clock_timestamp()) * 1000);
-  name bytea; request text; word text[]; answer text; answers text[] := '{}'; must_last boolean := false;
+now bigint := lockattr.now();
+  born bigint; name bytea; request text; word text[]; answer text; answers text[] := '{}'; must_last boolean := false;
 BEGIN
   IF listens IS NOT NULL THEN
-    INSERT INTO lockattr.clients VALUES (asker, now + 1500, $2)
-    ON CONFLICT (client) DO UPDATE SET deadline = excluded.deadline, listens = excluded.listens;
+    INSERT INTO lockattr.clients AS c VALUES (asker, now + 1500, now, $2)
+    ON CONFLICT (client) DO UPDATE SET deadline = excluded.deadline, listens = excluded.listens,
+      life = CASE WHEN c.deadline > now THEN c.life ELSE now END RETURNING life INTO born;
   END IF;
   FOR i IN 1 .. cardinality(names) LOOP
+now := lockattr.now();
     name := names[i];
     request := requests[i];
     word := string_to_array(split_part(request, E'\n', 1), ' ');
@@ -328,7 +343,7 @@ BEGIN
       answers[i] := lockattr.look(name, word, now);
       CONTINUE;
     END IF;
-    IF answer IS NULL THEN answer := lockattr.change(name, string_to_array(request, E'\n'), asker, now); END IF;
+    IF answer IS NULL THEN answer := lockattr.change(name, string_to_array(request, E'\n'), asker, born); END IF;
     answers[i] := answer;
     must_last := true;
   END LOOP;
@@ -338,12 +353,14 @@ BEGIN
   ELSIF current_setting('synchronous_commit') IN ('off', 'local') THEN
     answer := set_config('synchronous_commit', 'on', true);
   END IF;
+  -- A warning is the only sign that the wait for a standby was cancelled.
+  IF current_setting('client_min_messages') = 'error' THEN answer := set_config('client_min_messages', 'warning', true); END IF;
   RETURN answers;
 END $$;
 
 -- Clears away some of what the dead have left, and waits for no row. True if there may be more.
 CREATE OR REPLACE FUNCTION lockattr.sweep() RETURNS boolean LANGUAGE plpgsql SET jit = off SET lock_timeout = '2s' AS $$
-DECLARE now bigint := floor(date_part('epoch', clock_timestamp()) * 1000); names bytea[];
+DECLARE now bigint := lockattr.now(); names bytea[];
 BEGIN
   IF NOT pg_try_advisory_xact_lock(hashtext('lockattr sweep')) THEN RETURN false; END IF;
   DELETE FROM lockattr.clients WHERE client IN (SELECT client FROM lockattr.clients WHERE deadline <= now FOR UPDATE SKIP LOCKED);

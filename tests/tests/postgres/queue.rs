@@ -1,0 +1,59 @@
+//! Requests of `lockattr.run` in orders that a client cannot be made to choose.
+
+use lockattr_tests::{Postgres, eventually, until};
+
+use crate::session;
+
+fn run(client: &str, requests: &[(&str, &str)]) -> String {
+    let (keys, requests): (Vec<_>, Vec<_>) = requests.iter().copied().unzip();
+    let list = |texts: Vec<&str>| format!("ARRAY['{}']", texts.join("', '"));
+    format!(
+        "SELECT (lockattr.run('{client}', false, {}::bytea[], {}))[1]",
+        list(keys),
+        list(requests)
+    )
+}
+
+fn holder(server: &Postgres, key: &str) -> String {
+    let info = server.query(&run("x", &[(key, "inspect")]));
+    info.lines().nth(1).and_then(|line| line.split(' ').nth(2)).unwrap_or_default().into()
+}
+
+#[test]
+fn places_that_have_lapsed_stay_so_when_their_client_returns() {
+    let server = Postgres::start();
+    server.query(lockattr::postgres::SCHEMA);
+    server.query(&run("a", &[("k", "seize t:a:1 60000")]));
+    server.query(&run("b", &[("k", "exchange\njoin t:b:1 60000 1\njoin t:b:2 60000 1")]));
+    until("they have lapsed", || server.query(&run("x", &[("k", "inspect")])).starts_with("0\n"));
+    // It wants only the second still.
+    let report = server.query(&run("b", &[("k", "exchange\njoin t:b:2 60000 1")]));
+    assert!(report.starts_with("q\n\n1\n"), "{report}");
+    server.query(&run("b", &[("k", "exchange\nrelease t:a:1 0")]));
+    assert_eq!(holder(&server, "k"), "t:b:2");
+}
+
+#[tokio::test]
+async fn a_grant_counts_from_when_its_row_was_had() {
+    let server = Postgres::start();
+    server.query(lockattr::postgres::SCHEMA);
+    server.query(&run("a", &[("k", "seize t:a:1 60000")]));
+    let (operator, client) = (session(&server.url()).await, session(&server.url()).await);
+    operator.batch_execute("BEGIN; SELECT FROM lockattr.locks FOR UPDATE").await.unwrap();
+    let request = run("b", &[("k", "exchange\nrelease t:a:1 0\njoin t:b:1 60000 1")]);
+    let ending = async {
+        eventually!(
+            "it waits",
+            server.query("SELECT count(*) FROM pg_locks WHERE NOT granted") == "1"
+        );
+        let now = server.query("SELECT lockattr.now()");
+        operator.batch_execute("COMMIT").await.unwrap();
+        now
+    };
+    let (outcome, freed) = tokio::join!(client.batch_execute(&request), ending);
+    outcome.unwrap();
+    assert_eq!(
+        server.query(&format!("SELECT expiry >= {freed} + 60000 FROM lockattr.holders")),
+        "t"
+    );
+}
