@@ -1,27 +1,23 @@
-//! Logging in to a server that can grant locks, and one statement on that connection.
+//! One connection: what it finds out about the server, and one statement at a time.
 
-use std::error::Error;
 use std::future::poll_fn;
-use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use futures_util::future::{BoxFuture, try_join3};
 use tokio::time::{Instant, timeout};
-use tokio_postgres::config::Host;
 use tokio_postgres::error::SqlState;
 use tokio_postgres::types::{ToSql, Type};
 use tokio_postgres::{AsyncMessage, Client, Config, Row, Statement};
 use tokio_postgres_rustls::MakeRustlsConnect;
 
-use super::url::Url;
+use super::failure::failure;
+use super::server::Server;
 use super::{SCHEMA, wire};
-use crate::backend::remote::Lines;
-use crate::backend::{Credentials, Provider, Settings};
+use crate::backend::Credentials;
 use crate::env;
 use crate::types::error::{ErrorKind, LockError, Result};
-use crate::types::locked;
-use crate::types::token::Mint;
 
 const RUN: &str = "SELECT lockattr.run($1, $2, $3, $4)";
 const RUN_TYPES: [Type; 4] = [Type::TEXT, Type::BOOL, Type::BYTEA_ARRAY, Type::TEXT_ARRAY];
@@ -40,23 +36,6 @@ const HELLO: &str = "SELECT
 const BEGIN: &str =
     "BEGIN ISOLATION LEVEL READ COMMITTED; SET LOCAL idle_in_transaction_session_timeout = '2s'";
 
-const ADVICE: &str = "have the database's owner run `lockattr::postgres::SCHEMA`, which `lockctl schema` prints, and grant its tables to this role";
-
-/// What one client's connections share.
-pub(super) struct Server {
-    url: Url,
-    client: Arc<str>,
-    credentials: Option<Credentials>,
-    provider: Option<Arc<Provider>>,
-    io_timeout: Duration,
-    connect_timeout: Duration,
-    lines: Arc<Lines>,
-    /// The host that worked last.
-    favourite: AtomicUsize,
-    is_pooled: AtomicBool,
-    outage: Mutex<Option<LockError>>,
-}
-
 pub(super) struct Connection {
     server: Arc<Server>,
     client: Client,
@@ -70,102 +49,30 @@ pub(super) struct Connection {
     supplied: Option<Credentials>,
 }
 
-impl Server {
-    pub(super) fn new(url: Url, settings: &Settings, mint: &Mint, lines: Arc<Lines>) -> Self {
-        let asked = url.hosts.iter().filter_map(Config::get_connect_timeout).copied();
-        Self {
-            connect_timeout: asked.fold(settings.connect_timeout, Duration::max),
-            url,
-            client: mint.client().clone(),
-            credentials: settings.credentials.clone(),
-            provider: settings.provider.clone(),
-            io_timeout: settings.io_timeout,
-            lines,
-            favourite: AtomicUsize::new(0),
-            is_pooled: AtomicBool::new(false),
-            outage: Mutex::default(),
-        }
-    }
-
-    pub(super) fn name(&self) -> String {
-        name(&self.url.hosts[self.favourite.load(Relaxed)])
-    }
-
-    pub(super) fn is_pooled(&self) -> bool {
-        self.is_pooled.load(Relaxed)
-    }
-
-    pub(super) fn outage(&self) -> Option<LockError> {
-        locked(&self.outage).clone()
-    }
-
-    /// Tries each host in turn.
-    pub(super) async fn connect(self: &Arc<Self>) -> Result<Connection> {
-        let (first, count, mut failures) =
-            (self.favourite.load(Relaxed), self.url.hosts.len(), Vec::new());
-        for host in (first..count).chain(0..first) {
-            let config = &self.url.hosts[host];
-            let late =
-                |_| LockError::unavailable(format!("no answer within {:?}", self.connect_timeout));
-            match timeout(self.connect_timeout, self.log_in(config))
-                .await
-                .map_err(late)
-                .and_then(|outcome| outcome)
-            {
-                Ok(connection) => {
-                    self.favourite.store(host, Relaxed);
-                    *locked(&self.outage) = None;
-                    return Ok(connection);
-                }
-                Err(error) => failures.push((
-                    error.kind(),
-                    format!("cannot use {}: {}", name(config), error.cause()),
-                )),
-            }
-        }
-        let (kinds, causes): (Vec<_>, Vec<_>) = failures.into_iter().unzip();
-        let kind = if kinds.contains(&ErrorKind::Config) {
-            ErrorKind::Config
-        } else {
-            ErrorKind::Unavailable
-        };
-        Err(locked(&self.outage).insert(LockError::new(kind, causes.join("; "))).clone())
-    }
-
-    async fn log_in(self: &Arc<Self>, config: &Config) -> Result<Connection> {
-        let Some(provider) = &self.provider else { return self.open(config, None).await };
-        match self.open(config, Some(provider.credentials().await?)).await {
-            // Those may have expired, and are now forgotten.
-            Err(error) if error.kind() == ErrorKind::Config => {
-                self.open(config, Some(provider.credentials().await?)).await
-            }
-            outcome => outcome,
-        }
-    }
-
-    async fn open(
-        self: &Arc<Self>,
+impl Connection {
+    pub(super) async fn open(
+        server: &Arc<Server>,
         config: &Config,
         supplied: Option<Credentials>,
-    ) -> Result<Connection> {
+    ) -> Result<Self> {
         let mut config = config.clone();
         if let Some(Credentials { user, password }) =
-            supplied.as_ref().or(self.credentials.as_ref())
+            supplied.as_ref().or(server.credentials.as_ref())
         {
             config.password(password);
             if !user.is_empty() {
                 config.user(user);
             }
         }
-        let tls = self.url.tls.config().map_err(|error| LockError::config(error.to_string()))?;
+        let tls = server.url.tls.config().map_err(|error| LockError::config(error.to_string()))?;
         let connected =
             config.connect(MakeRustlsConnect::new((**tls).clone())).await.map_err(failure);
         let (client, mut socket) = connected.inspect_err(|error| {
             if error.kind() == ErrorKind::Config {
-                self.forget(supplied.as_ref());
+                server.forget(supplied.as_ref());
             }
         })?;
-        let lines = self.lines.clone();
+        let lines = server.lines.clone();
         let driver = Box::pin(async move {
             loop {
                 match poll_fn(|cx| socket.poll_message(cx)).await {
@@ -187,8 +94,8 @@ impl Server {
                 }
             }
         });
-        let server = self.clone();
-        let mut connection = Connection {
+        let server = server.clone();
+        let mut connection = Self {
             server,
             client,
             driver,
@@ -201,14 +108,6 @@ impl Server {
         Ok(connection)
     }
 
-    fn forget(&self, supplied: Option<&Credentials>) {
-        if let (Some(provider), Some(supplied)) = (&self.provider, supplied) {
-            provider.forget(supplied);
-        }
-    }
-}
-
-impl Connection {
     async fn greet(&mut self, application: &str) -> Result<()> {
         let Self { server, client, driver, .. } = self;
         let patience = server.io_timeout.as_secs_f64();
@@ -334,40 +233,8 @@ async fn drive<T>(
     }
 }
 
-fn name(config: &Config) -> String {
-    match (config.get_hosts().first(), config.get_ports().first().unwrap_or(&5432)) {
-        (Some(Host::Tcp(host)), port) => format!("PostgreSQL at {host}:{port}"),
-        _ => "PostgreSQL".into(),
-    }
-}
-
 fn is_missing(error: &tokio_postgres::Error) -> bool {
     [SqlState::INVALID_SCHEMA_NAME, SqlState::UNDEFINED_FUNCTION]
         .iter()
         .any(|code| error.code() == Some(code))
-}
-
-fn failure(error: tokio_postgres::Error) -> LockError {
-    let Some(refusal) = error.as_db_error() else {
-        let cause =
-            error.source().map_or_else(|| error.to_string(), |cause| format!("{error}: {cause}"));
-        // The driver has no kinds of error to match on.
-        let is_ours =
-            ["certificate", "does not support TLS", "password missing", "channel binding"]
-                .iter()
-                .any(|words| cause.contains(words));
-        return if is_ours { LockError::config(cause) } else { LockError::unavailable(cause) };
-    };
-    let (code, message) = (refusal.code(), refusal.message());
-    // PgBouncer has one code for everything.
-    let is_log_in = code.code().starts_with("28")
-        || message.contains("authentication failed")
-        || message.starts_with("no such ");
-    if *code == SqlState::INSUFFICIENT_PRIVILEGE {
-        LockError::config(format!("{message}; {ADVICE}"))
-    } else if is_log_in || *code == SqlState::INVALID_CATALOG_NAME {
-        LockError::config(message)
-    } else {
-        LockError::unavailable(message)
-    }
 }

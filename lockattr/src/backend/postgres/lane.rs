@@ -16,7 +16,8 @@ use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 use tokio::sync::oneshot;
 use tokio::time::{Instant, sleep, sleep_until};
 
-use super::connection::{Connection, Server};
+use super::connection::Connection;
+use super::server::Server;
 use crate::backend::remote::store::Sent;
 use crate::env::{self, RuntimeId};
 use crate::types::error::{LockError, Result};

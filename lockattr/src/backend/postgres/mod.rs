@@ -2,11 +2,13 @@
 //!
 //! Each runtime that uses a client has a `lane`: one connection, on which all the requests that
 //! queued up meanwhile go as one statement, and so share a commit. No lock or waiter depends on a
-//! connection. `wire` writes requests and reads answers, `connection` logs in and finds out what the
-//! server is like, and `url` reads libpq's URLs.
+//! connection. `wire` writes requests and reads answers, `server` chooses a host, `connection` finds out
+//! what that is like, and `url` reads libpq's URLs.
 
 mod connection;
+mod failure;
 mod lane;
+mod server;
 mod url;
 mod wire;
 
@@ -22,8 +24,8 @@ use crate::types::key::Key;
 use crate::types::options::{Limit, Terms};
 use crate::types::time::millis;
 use crate::types::token::{Mint, Token};
-use connection::Server;
 use lane::{Kind, Lanes};
+use server::Server;
 
 /// The SQL that creates the schema `lockattr`, with `lockattr.check_fence`. It is safe to run again.
 ///

@@ -1,0 +1,121 @@
+//! Finding a host that can grant locks, and the credentials for it.
+
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use tokio::time::timeout;
+use tokio_postgres::Config;
+use tokio_postgres::config::Host;
+
+use super::connection::Connection;
+use super::url::Url;
+use crate::backend::remote::Lines;
+use crate::backend::{Credentials, Provider, Settings};
+use crate::types::error::{ErrorKind, LockError, Result};
+use crate::types::locked;
+use crate::types::token::Mint;
+
+/// What one client's connections share.
+pub(super) struct Server {
+    pub(super) url: Url,
+    pub(super) client: Arc<str>,
+    pub(super) credentials: Option<Credentials>,
+    provider: Option<Arc<Provider>>,
+    pub(super) io_timeout: Duration,
+    connect_timeout: Duration,
+    pub(super) lines: Arc<Lines>,
+    /// The host that worked last.
+    favourite: AtomicUsize,
+    pub(super) is_pooled: AtomicBool,
+    outage: Mutex<Option<LockError>>,
+}
+
+impl Server {
+    pub(super) fn new(url: Url, settings: &Settings, mint: &Mint, lines: Arc<Lines>) -> Self {
+        let asked = url.hosts.iter().filter_map(Config::get_connect_timeout).copied();
+        Self {
+            connect_timeout: asked.fold(settings.connect_timeout, Duration::max),
+            url,
+            client: mint.client().clone(),
+            credentials: settings.credentials.clone(),
+            provider: settings.provider.clone(),
+            io_timeout: settings.io_timeout,
+            lines,
+            favourite: AtomicUsize::new(0),
+            is_pooled: AtomicBool::new(false),
+            outage: Mutex::default(),
+        }
+    }
+
+    pub(super) fn name(&self) -> String {
+        name(&self.url.hosts[self.favourite.load(Relaxed)])
+    }
+
+    pub(super) fn is_pooled(&self) -> bool {
+        self.is_pooled.load(Relaxed)
+    }
+
+    pub(super) fn outage(&self) -> Option<LockError> {
+        locked(&self.outage).clone()
+    }
+
+    /// Tries each host in turn.
+    pub(super) async fn connect(self: &Arc<Self>) -> Result<Connection> {
+        let (first, count, mut failures) =
+            (self.favourite.load(Relaxed), self.url.hosts.len(), Vec::new());
+        for host in (first..count).chain(0..first) {
+            let config = &self.url.hosts[host];
+            let late =
+                |_| LockError::unavailable(format!("no answer within {:?}", self.connect_timeout));
+            match timeout(self.connect_timeout, self.log_in(config))
+                .await
+                .map_err(late)
+                .and_then(|outcome| outcome)
+            {
+                Ok(connection) => {
+                    self.favourite.store(host, Relaxed);
+                    *locked(&self.outage) = None;
+                    return Ok(connection);
+                }
+                Err(error) => failures.push((
+                    error.kind(),
+                    format!("cannot use {}: {}", name(config), error.cause()),
+                )),
+            }
+        }
+        let (kinds, causes): (Vec<_>, Vec<_>) = failures.into_iter().unzip();
+        let kind = if kinds.contains(&ErrorKind::Config) {
+            ErrorKind::Config
+        } else {
+            ErrorKind::Unavailable
+        };
+        Err(locked(&self.outage).insert(LockError::new(kind, causes.join("; "))).clone())
+    }
+
+    async fn log_in(self: &Arc<Self>, config: &Config) -> Result<Connection> {
+        let Some(provider) = &self.provider else {
+            return Connection::open(self, config, None).await;
+        };
+        match Connection::open(self, config, Some(provider.credentials().await?)).await {
+            // Those may have expired, and are now forgotten.
+            Err(error) if error.kind() == ErrorKind::Config => {
+                Connection::open(self, config, Some(provider.credentials().await?)).await
+            }
+            outcome => outcome,
+        }
+    }
+
+    pub(super) fn forget(&self, supplied: Option<&Credentials>) {
+        if let (Some(provider), Some(supplied)) = (&self.provider, supplied) {
+            provider.forget(supplied);
+        }
+    }
+}
+
+fn name(config: &Config) -> String {
+    match (config.get_hosts().first(), config.get_ports().first().unwrap_or(&5432)) {
+        (Some(Host::Tcp(host)), port) => format!("PostgreSQL at {host}:{port}"),
+        _ => "PostgreSQL".into(),
+    }
+}
