@@ -6,20 +6,29 @@ use lockattr_tests::{Postgres, eventually, is_free, kind, ms, soon};
 async fn a_grant_survives_a_crash_whatever_the_setting() {
     let mut server =
         Postgres::with("fsync = off\nsynchronous_commit = off\nwal_writer_delay = 10s");
-    let holder = server.client();
-    let first = holder.lock("handed on").acquire().await.unwrap();
-    let next = tokio::spawn(server.client().lock("handed on").wait_forever().acquire());
-    lockattr_tests::has_waiters(&holder, "handed on", 1).await;
-    first.release().await.unwrap();
-    let (next, guard) =
-        (soon(next).await.unwrap().unwrap(), holder.lock("k").acquire().await.unwrap());
-    let fence = guard.fence().await.unwrap();
-    server.restart();
-    let rival = server.client();
-    assert!(!is_free(&rival, "k").await && !is_free(&rival, "handed on").await);
-    assert_eq!(server.query("SELECT fence FROM lockattr.counter"), fence.to_string());
-    guard.release().await.unwrap();
-    next.release().await.unwrap();
+    // Each is the last commit before its crash, since a later one would save it.
+    for case in ["alone", "shared", "handed on", "fenced"] {
+        let lock = server.client().lock(case).wait_forever();
+        let guard = match case {
+            "shared" => lock.read().acquire().await,
+            "handed on" => {
+                let (holder, first) =
+                    (server.client(), server.client().lock(case).acquire().await.unwrap());
+                let next = tokio::spawn(lock.acquire());
+                lockattr_tests::has_waiters(&holder, case, 1).await;
+                first.release().await.unwrap();
+                soon(next).await.unwrap()
+            }
+            _ => lock.acquire().await,
+        }
+        .unwrap();
+        let fence =
+            if case == "fenced" { guard.fence().await.unwrap().to_string() } else { String::new() };
+        server.restart();
+        assert!(!is_free(&server.client(), case).await, "{case}");
+        assert_eq!(server.query("SELECT fence FROM lockattr.counter"), fence);
+        guard.release().await.unwrap();
+    }
 }
 
 #[tokio::test]
@@ -65,18 +74,16 @@ async fn no_body_starts_on_a_commit_that_the_standby_lacks() {
     let client = primary.client();
     client.ping().await.unwrap();
     standby.crash();
-    let call = tokio::spawn(client.lock("k").wait(ms(3000)).run(async {}));
-    let mut cancelled = 0;
-    eventually!("the call has ended", {
-        cancelled += primary
-            .query(
-                "SELECT pg_cancel_backend(pid) FROM pg_stat_activity WHERE wait_event = 'SyncRep'",
-            )
-            .lines()
-            .count();
-        call.is_finished()
-    });
-    assert!(call.await.unwrap().is_err() && cancelled > 0);
+    for lock in [client.lock("alone"), client.lock("shared").read()] {
+        let (call, mut cancelled) = (tokio::spawn(lock.wait(ms(2000)).run(async {})), 0);
+        eventually!("the call has ended", {
+            let cancel =
+                "SELECT pg_cancel_backend(pid) FROM pg_stat_activity WHERE wait_event = 'SyncRep'";
+            cancelled += primary.query(cancel).lines().count();
+            call.is_finished()
+        });
+        assert!(kind(call.await.unwrap()) == ErrorKind::Unavailable && cancelled > 0);
+    }
 }
 
 #[tokio::test(flavor = "multi_thread")]

@@ -69,7 +69,10 @@ async fn a_role_s_own_defaults_change_nothing() {
     ] {
         server.query(&format!("ALTER ROLE postgres SET {setting}"));
     }
-    exercise(&server.client(), &server.client()).await;
+    let pooler = PgBouncer::to(&server);
+    for url in [server.url(), pooler.url()] {
+        exercise(&Client::open(&url).unwrap(), &Client::open(&url).unwrap()).await;
+    }
 }
 
 #[tokio::test]

@@ -5,15 +5,17 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use futures_util::future::{BoxFuture, try_join3};
+use futures_util::future::{BoxFuture, try_join, try_join3};
 use tokio::time::{Instant, timeout};
 use tokio_postgres::error::SqlState;
 use tokio_postgres::types::{ToSql, Type};
-use tokio_postgres::{AsyncMessage, Client, Config, Row, Statement};
+use tokio_postgres::{AsyncMessage, Client, Config, Statement};
 use tokio_postgres_rustls::MakeRustlsConnect;
 
 use super::failure::failure;
+use super::lane::Kind;
 use super::server::Server;
+use super::shortcut::Shortcut;
 use super::{SCHEMA, wire};
 use crate::backend::Credentials;
 use crate::env;
@@ -30,7 +32,7 @@ const HELLO: &str = "SELECT
     current_setting('transaction_isolation') <> 'read committed',
     (SELECT source <> 'client' OR setting <> left($1, 63) FROM pg_settings WHERE name = 'application_name'),
     EXISTS (SELECT FROM pg_stat_activity WHERE wait_event = 'SyncRep'
-        AND (query LIKE 'SELECT lockattr.run%' OR query = 'COMMIT') AND query_start < now() - $2 * interval '1 second')";
+        AND query ~ 'lockattr[.](run|locks)|^COMMIT$' AND query_start < now() - $2 * interval '1 second')";
 
 /// A client that freezes half-way must not keep its rows locked.
 const BEGIN: &str =
@@ -42,7 +44,7 @@ pub(super) struct Connection {
     /// It ends with the connection, and gives the reason.
     driver: BoxFuture<'static, String>,
     /// Behind a pooler, nothing can be prepared.
-    run: Option<Statement>,
+    prepared: Option<(Statement, Shortcut)>,
     /// The role's own isolation would show a statement the locks as they were when it began.
     is_isolated: bool,
     listens: bool,
@@ -99,7 +101,7 @@ impl Connection {
             server,
             client,
             driver,
-            run: None,
+            prepared: None,
             is_isolated: false,
             listens: false,
             supplied,
@@ -143,67 +145,49 @@ impl Connection {
                 .await?;
         }
         if !is_pooled {
-            self.run = Some(drive(driver, client.prepare_typed(RUN, &RUN_TYPES)).await?);
+            let both = try_join(client.prepare_typed(RUN, &RUN_TYPES), Shortcut::prepare(client));
+            self.prepared = Some(drive(driver, both).await?);
         }
-        self.is_isolated = is_isolated;
+        self.is_isolated = is_isolated && is_pooled;
         Ok(())
     }
 
-    /// An answer for each request. With `checks_in`, the client's places in all queues live on.
+    /// An answer for each request, once their commit is confirmed.
     pub(super) async fn run(
         &mut self,
-        checks_in: bool,
+        kind: Kind,
         keys: &[&[u8]],
         requests: &[&str],
     ) -> Result<Vec<String>> {
-        let (client, listens) = (self.server.client.clone(), checks_in.then_some(self.listens));
-        let (client, run) = (&*client, self.run.clone());
-        let values: [&(dyn ToSql + Sync); 4] = [&client, &listens, &keys, &requests];
-        let row = self.query(run.as_ref(), RUN, &values).await?;
-        row.try_get(0).map_err(failure)
+        let Self { server, client, driver, prepared, is_isolated, listens, .. } = self;
+        let (asker, listens) = (&*server.client, (kind == Kind::CheckIn).then_some(*listens));
+        let values: [&(dyn ToSql + Sync); 4] = [&asker, &listens, &keys, &requests];
+        let work = async {
+            let Some((run, shortcut)) = prepared else {
+                let typed: Vec<_> = values.into_iter().zip(RUN_TYPES).collect();
+                return read_committed(client, *is_isolated, client.query_typed_one(RUN, &typed))
+                    .await?
+                    .try_get(0);
+            };
+            if let (Kind::Alone, [key], [request]) = (kind, keys, requests)
+                && let Some(answer) = shortcut.answer(client, key, request).await?
+            {
+                return Ok(vec![answer]);
+            }
+            client.query_one(run, &values).await?.try_get(0)
+        };
+        in_time(server, drive(driver, work)).await
     }
 
     /// True if there is more to clear away.
     pub(super) async fn sweep(&mut self) -> Result<bool> {
-        self.query(None, "SELECT lockattr.sweep()", &[]).await?.try_get(0).map_err(failure)
-    }
-
-    /// It gives the row only once the commit is confirmed.
-    async fn query(
-        &mut self,
-        prepared: Option<&Statement>,
-        text: &str,
-        values: &[&(dyn ToSql + Sync)],
-    ) -> Result<Row> {
         let Self { server, client, driver, is_isolated, .. } = self;
-        let query = async {
-            match prepared {
-                Some(statement) => client.query_one(statement, values).await,
-                None => {
-                    client
-                        .query_typed_one(
-                            text,
-                            &values.iter().copied().zip(RUN_TYPES).collect::<Vec<_>>(),
-                        )
-                        .await
-                }
-            }
-        };
-        let transaction = async {
-            if !*is_isolated {
-                return query.await;
-            }
-            let begin = client.batch_execute(BEGIN);
-            try_join3(begin, query, client.batch_execute("COMMIT")).await.map(|((), row, ())| row)
-        };
-        let late = |_| LockError::unavailable(format!("no answer within {:?}", server.io_timeout));
-        let outcome = timeout(server.io_timeout, drive(driver, transaction))
-            .await
-            .map_err(late)
-            .and_then(|outcome| outcome);
-        outcome.map_err(|error| {
-            LockError::new(error.kind(), format!("{}: {}", server.name(), error.cause()))
-        })
+        let sweep = read_committed(
+            client,
+            *is_isolated,
+            client.query_typed_one("SELECT lockattr.sweep()", &[]),
+        );
+        in_time(server, drive(driver, sweep)).await?.try_get(0).map_err(failure)
     }
 
     /// Receives wake-ups until the connection ends.
@@ -219,6 +203,27 @@ impl Drop for Connection {
             self.server.lines.unsubscribed();
         }
     }
+}
+
+async fn read_committed<T>(
+    client: &Client,
+    is_isolated: bool,
+    query: impl Future<Output = Result<T, tokio_postgres::Error>>,
+) -> Result<T, tokio_postgres::Error> {
+    if !is_isolated {
+        return query.await;
+    }
+    try_join3(client.batch_execute(BEGIN), query, client.batch_execute("COMMIT"))
+        .await
+        .map(|((), row, ())| row)
+}
+
+async fn in_time<T>(server: &Server, work: impl Future<Output = Result<T>>) -> Result<T> {
+    let late = |_| Err(LockError::unavailable(format!("no answer within {:?}", server.io_timeout)));
+    let outcome = timeout(server.io_timeout, work).await.unwrap_or_else(late);
+    outcome.map_err(|error| {
+        LockError::new(error.kind(), format!("{}: {}", server.name(), error.cause()))
+    })
 }
 
 /// After an error the driver may have ended, so the connection must be dropped.

@@ -42,6 +42,8 @@ pub(super) enum Kind {
     /// It goes ahead of all others. With its `ttl`.
     Renewal(Duration),
     Write,
+    /// A write on a key that most likely has no other holder or waiter.
+    Alone,
     /// A write that also keeps the client's places alive.
     CheckIn,
     /// Reads go apart from writes: a long answer to a frozen client would hold up their commit.
@@ -181,7 +183,7 @@ impl Lane {
     fn queue(&mut self, job: Job) {
         let queue = match job.kind {
             Kind::Renewal(_) => 0,
-            Kind::Write | Kind::CheckIn => 1,
+            Kind::Write | Kind::Alone | Kind::CheckIn => 1,
             Kind::Read => 2,
         };
         self.queues[queue].push_back(job);
@@ -256,8 +258,8 @@ impl Lane {
         }
         let (keys, requests): (Vec<_>, Vec<_>) =
             batch.iter().map(|job| (job.key.as_bytes(), &*job.request)).unzip();
-        let checks_in = batch.iter().any(|job| job.kind == Kind::CheckIn);
-        let outcome = self.unless_silent(connection.run(checks_in, &keys, &requests)).await;
+        let kind = batch.iter().find(|job| job.kind == Kind::CheckIn).unwrap_or(&batch[0]).kind;
+        let outcome = self.unless_silent(connection.run(kind, &keys, &requests)).await;
         match outcome.and_then(|answers| {
             (answers.len() == batch.len()).then_some(answers).ok_or_else(odd_answer)
         }) {

@@ -9,6 +9,7 @@ mod connection;
 mod failure;
 mod lane;
 mod server;
+mod shortcut;
 mod url;
 mod wire;
 
@@ -93,7 +94,7 @@ impl Store for Postgres {
             );
         }
         self.lanes.send(
-            Kind::Write,
+            Kind::Alone,
             key,
             format!("seize {} {}", token.text, millis(terms.ttl)),
             |answer| Some(if wire::status(answer)? { Seized::Granted } else { Seized::Held(None) }),
@@ -115,7 +116,7 @@ impl Store for Postgres {
 
     fn release(&self, holding: &Holding, keep: Duration) -> Pending<bool> {
         self.ask(
-            Kind::Write,
+            if holding.is_alone { Kind::Alone } else { Kind::Write },
             &holding.key,
             format!("release {} {}", holding.token.text, millis(keep)),
             wire::status,

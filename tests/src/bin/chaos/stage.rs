@@ -159,8 +159,10 @@ impl Stage {
                 during(&|on| proxy().set_delay(if on { pause / 3 } else { ms(0) }), pause)
             }
             Fault::DropReply => {
-                let take = if postgres.is_some() { "seize" } else { "acquire" };
-                proxy().set_trap(self.random.choice([take, "release"]).unwrap(), Trap::DropReply);
+                // A lone request for a free lock has only its key and token.
+                let texts =
+                    if postgres.is_some() { ["join", "mutex"] } else { ["acquire", "release"] };
+                proxy().set_trap(self.random.choice(texts).unwrap(), Trap::DropReply);
                 until("a reply is dropped", || self.broken || proxy().is_trap_sprung());
             }
             Fault::Restart | Fault::PlannedFailover | Fault::KillPrimary | Fault::Reshard => {

@@ -1,0 +1,51 @@
+//! Taking and releasing a free lock without `lockattr.run`, whose own cost a lone request has nobody to share with.
+
+use futures_util::future::try_join3;
+use tokio_postgres::types::Type;
+use tokio_postgres::{Client, Error, Statement};
+
+const SEIZE: &str = "INSERT INTO lockattr.locks (id, key, sole, due) VALUES (sha256($1), $1, $2, lockattr.now() + $3) ON CONFLICT DO NOTHING";
+const RELEASE: &str =
+    "DELETE FROM lockattr.locks WHERE id = sha256($1) AND sole = $2 AND due > lockattr.now()";
+
+/// For the session, what `lockattr.run` sets for each transaction. The first also outlasts a change to the server's.
+const SETTINGS: &str = "SELECT set_config('synchronous_commit', CASE WHEN was IN ('off', 'local') THEN 'on' ELSE was END, false)
+    FROM current_setting('synchronous_commit') AS was;
+    SET client_min_messages = warning; SET lock_timeout = '2s'; SET enable_seqscan = off; SET jit = off;
+    SET default_transaction_isolation = 'read committed'";
+
+/// It needs a session of its own, so no pooler.
+pub(super) struct Shortcut {
+    seize: Statement,
+    release: Statement,
+}
+
+impl Shortcut {
+    pub(super) async fn prepare(client: &Client) -> Result<Self, Error> {
+        let types = [Type::BYTEA, Type::TEXT, Type::INT8];
+        let (seize, release) =
+            (client.prepare_typed(SEIZE, &types), client.prepare_typed(RELEASE, &types[..2]));
+        let ((), seize, release) =
+            try_join3(client.batch_execute(SETTINGS), seize, release).await?;
+        Ok(Self { seize, release })
+    }
+
+    /// What `lockattr.run` would answer, or `None` if that must be asked after all.
+    pub(super) async fn answer(
+        &self,
+        client: &Client,
+        key: &[u8],
+        request: &str,
+    ) -> Result<Option<String>, Error> {
+        let mut words = request.split(' ');
+        Ok(match (words.next(), words.next(), words.next().and_then(|ms| ms.parse::<i64>().ok())) {
+            (Some("seize"), Some(token), Some(ttl)) => {
+                Some(client.execute(&self.seize, &[&key, &token, &ttl]).await?.to_string())
+            }
+            (Some("release"), Some(token), Some(0)) => {
+                (client.execute(&self.release, &[&key, &token]).await? == 1).then(|| "1".into())
+            }
+            _ => None,
+        })
+    }
+}
