@@ -1,4 +1,4 @@
-//! Distributed locks on Redis through one attribute.
+//! Distributed locks on Redis or PostgreSQL through one attribute.
 //!
 //! ```
 //! use lockattr::{Client, distributed_lock};
