@@ -406,7 +406,7 @@ impl Worker {
     fn on_a_ring(&self, like: &Call, key: usize, number: u64) -> Call {
         let scenario = &self.world.scenario;
         let kind = match key {
-            0 if scenario.topology != Topology::Redisson && number % 3 > 0 => Kind::Read,
+            0 if scenario.topology != Topology::Redisson && !number.is_multiple_of(3) => Kind::Read,
             1 if scenario.has_queue() => Kind::Permits(2),
             _ => Kind::Write,
         };

@@ -73,6 +73,7 @@ async fn on_error_shares_what_the_body_borrows() {
         format!("hello {name}")
     }
     #[distributed_lock(key = "k", blocking = true, on_error = |_| name.len())]
+    #[expect(clippy::needless_pass_by_value, reason = "the key must only borrow it")]
     fn plain(name: String) -> usize {
         name.len() + 1
     }

@@ -220,7 +220,7 @@ pub async fn overlapping_lists(Pair { a, b }: Pair) {
     let counts: Vec<_> = (0..40).map(|_| Racy::default()).collect();
     // Each list begins with a key of its own, so that they meet in the middle of a wave.
     let work = async |number: usize| {
-        let shared = || (0..40).filter(|key| (key + number) % 3 > 0);
+        let shared = || (0..40).filter(|key| !(key + number).is_multiple_of(3));
         let keys = shared().map(|key| format!("k{key}")).chain([format!("a{number}")]);
         let lock = [&a, &b][number % 2].lock_all(keys).wait_forever();
         for _ in 0..2 {
