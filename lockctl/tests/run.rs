@@ -130,3 +130,42 @@ fn the_command_does_not_outlive_a_killed_lockctl() {
     lockctl.kill();
     until("the child is gone", || !is_alive(&child));
 }
+
+/// A shell at a terminal, in which `$L` runs a command under the lock.
+fn at_a_terminal(server: &Server, script: &str) -> Process {
+    let lockctl = format!("{} run k --url {} --", env!("CARGO_BIN_EXE_lockctl"), server.url());
+    let mut command = Command::new("script");
+    command.args(["-qec", &format!("stty -echo; {script}"), "/dev/null"]);
+    Process::spawn(command.env("L", lockctl).env("SHELL", "/bin/bash"))
+}
+
+#[test]
+fn the_command_and_a_pager_can_both_use_the_terminal() {
+    let server = Server::start();
+    let command = "echo up >&2; read x </dev/tty; echo $x; while echo; do sleep 0.05; done";
+    let pager = "read x; echo command $x; read x </dev/tty; echo pager $x";
+    let mut shell = at_a_terminal(
+        &server,
+        &format!("set -m; echo | $L sh -c '{command}' | sh -c '{pager}'; echo end $?"),
+    );
+    assert_eq!(shell.line().trim(), "up");
+    shell.say("\x1atea");
+    assert_eq!(shell.line().trim(), "command tea");
+    shell.say("milk");
+    assert_eq!([shell.line().trim(), shell.line().trim()], ["pager milk", "end 0"]);
+}
+
+#[tokio::test]
+async fn an_interrupt_at_the_terminal_ends_the_calling_script_too() {
+    let server = Server::start();
+    for first in ["true", "stty -echo"] {
+        let mut shell = at_a_terminal(
+            &server,
+            &format!("$L sh -c '{first}; echo up; exec sleep 600'; echo went on"),
+        );
+        assert_eq!(shell.line().trim(), "up");
+        shell.say("\x03");
+        assert_eq!(shell.wait().code(), Some(130));
+        assert!(is_free(&server.client(), "k").await);
+    }
+}

@@ -5,22 +5,24 @@
 
 mod group;
 mod signals;
+mod terminal;
 
 use std::ffi::OsString;
 use std::io;
-use std::os::unix::process::ExitStatusExt;
 use std::path::Path;
+use std::process::Command;
 use std::time::Duration;
 
 use anyhow::Result;
 use lockattr::__tool::time_left;
 use lockattr::{Client, ErrorKind, Guard, Lock, LockError};
-use tokio::process::Command;
+use nix::sys::signal::{Signal, killpg};
+use nix::unistd::getpgrp;
 use tokio::time::sleep;
 
 use crate::duration;
-use group::Group;
 pub use group::guard;
+use group::{End, Group};
 use signals::Signals;
 
 const BUSY: u8 = 75;
@@ -63,23 +65,32 @@ fn wait(text: &str) -> Result<Duration, String> {
 
 impl Job {
     pub async fn run(&self, client: &Client) -> Result<u8> {
-        let mut signals = Signals::catch()?;
+        let mut signals = Signals::catch(&signals::PASSED)?;
         let taken = tokio::select! {
             taken = self.take(client) => Ok(taken),
             signal = signals.next() => Err(signal),
         };
-        let status = match taken {
+        let end = match taken {
             Ok(Ok((guard, fence))) => self.run_under(guard, fence, signals).await,
             Ok(Err(error)) if error.kind() == ErrorKind::Busy => Ok(complain(BUSY, error)),
             Ok(Err(error)) if error.kind() == ErrorKind::Lost => Ok(complain(LOST, error)),
             Ok(Err(error)) => Err(error.into()),
-            Err(signal) => Ok(128 + signal as u8),
+            Err(signal) => Ok(End::Killed(signal)),
         };
         // After a loss there is nothing that is worth the wait.
-        if !matches!(status, Ok(LOST)) {
+        if !matches!(end, Ok(End::Exited(LOST))) {
             client.shutdown().await;
         }
-        status
+        match end? {
+            End::Exited(status) => Ok(status),
+            End::Killed(signal) => {
+                // A shell goes on with its script unless we die of it too.
+                if signal == Signal::SIGINT {
+                    signal_hook::low_level::emulate_default_handler(signal as i32)?;
+                }
+                Ok(128 + signal as u8)
+            }
+        }
     }
 
     async fn take(&self, client: &Client) -> Result<(Guard, Option<i64>), LockError> {
@@ -101,7 +112,7 @@ impl Job {
         guard: Guard,
         fence: Option<i64>,
         mut signals: Signals,
-    ) -> Result<u8> {
+    ) -> Result<End> {
         let mut command = Command::new(&self.command[0]);
         command
             .args(&self.command[1..])
@@ -117,10 +128,10 @@ impl Job {
                 ));
             }
         };
-        let status = loop {
+        let end = loop {
             tokio::select! {
                 biased;
-                status = group.wait() => break status?,
+                end = group.wait() => break end?,
                 () = self.until_in_danger(&guard) => {
                     let spare = time_left(&guard).unwrap_or(self.ttl).saturating_sub(self.ttl / 12);
                     group.stop(spare.min(self.ttl / 4).min(GRACE)).await;
@@ -132,12 +143,14 @@ impl Job {
                 signal = signals.next() => group.send(signal),
             }
         };
+        // The rest of our group has missed the key that was pressed.
+        if group.take_terminal() && matches!(end, End::Killed(Signal::SIGINT)) {
+            let _ = killpg(getpgrp(), Signal::SIGINT);
+        }
         drop(group);
         match guard.release().await {
             Err(error) if error.kind() == ErrorKind::Lost => Ok(complain(LOST, error)),
-            _ => {
-                Ok(status.code().or(status.signal().map(|signal| 128 + signal)).unwrap_or(1) as u8)
-            }
+            _ => Ok(end),
         }
     }
 
@@ -155,7 +168,7 @@ impl Job {
     }
 }
 
-fn complain(status: u8, message: impl std::fmt::Display) -> u8 {
+fn complain(status: u8, message: impl std::fmt::Display) -> End {
     eprintln!("lockctl: {message}");
-    status
+    End::Exited(status)
 }

@@ -1,4 +1,4 @@
-//! The signals that pass through to the command.
+//! Signals as events.
 
 use std::future::poll_fn;
 use std::io;
@@ -7,16 +7,15 @@ use std::task::Poll;
 use nix::sys::signal::Signal::{self, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2};
 use tokio::signal::unix::{self, SignalKind};
 
+/// These pass through to the command.
+pub const PASSED: [Signal; 6] = [SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2];
+
 pub struct Signals(Vec<(Signal, unix::Signal)>);
 
 impl Signals {
-    pub fn catch() -> io::Result<Self> {
+    pub fn catch(signals: &[Signal]) -> io::Result<Self> {
         let catch = |signal| Ok((signal, unix::signal(SignalKind::from_raw(signal as i32))?));
-        [SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2]
-            .into_iter()
-            .map(catch)
-            .collect::<io::Result<_>>()
-            .map(Self)
+        signals.iter().copied().map(catch).collect::<io::Result<_>>().map(Self)
     }
 
     pub async fn next(&mut self) -> Signal {
