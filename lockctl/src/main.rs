@@ -69,7 +69,7 @@ enum Command {
     Run(run::Job),
     #[cfg(unix)]
     #[command(hide = true)]
-    Guard { group: i32 },
+    Guard,
 }
 
 /// What a command has found, in both forms.
@@ -101,7 +101,7 @@ async fn obey(args: Args) -> Result<u8> {
         #[cfg(unix)]
         Command::Run(job) => return job.run(&args.client()?).await,
         #[cfg(unix)]
-        Command::Guard { group } => return Ok(run::guard(*group)),
+        Command::Guard => return Ok(run::guard()),
     };
     let output = if args.json {
         text::escape_controls(&answer.json.to_string()) + "\n"

@@ -58,6 +58,7 @@ struct Args {
 #[tokio::main]
 async fn main() -> Result<()> {
     let Args { url, locks, sleeper } = Args::parse();
+    ensure!(url.starts_with("postgres"), "--url is the PostgreSQL database; give Redis as --locks");
     let locks = locks.unwrap_or_else(|| url.clone());
     // The first use creates the schema, which has `check_fence`.
     Client::open(&url)?.ping().await?;

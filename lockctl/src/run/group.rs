@@ -1,6 +1,6 @@
 //! A command and its children, as a process group that can be stopped as one.
 
-use std::io::{self, Read, Write, stdin};
+use std::io::{self, Write, stdin};
 use std::os::unix::process::CommandExt;
 use std::process::{Child, Command, Stdio};
 use std::time::Duration;
@@ -34,16 +34,18 @@ impl Group {
     pub fn start(mut command: Command) -> io::Result<Self> {
         let events =
             Signals::catch(&[Signal::SIGCHLD, Signal::SIGTSTP, Signal::SIGTTIN, Signal::SIGTTOU])?;
-        let id = command.process_group(0).spawn()?.id().cast_signed();
         let guard = std::env::current_exe().and_then(|lockctl| {
             let mut guard = Command::new(lockctl);
-            guard.args(["guard", &format!("{id}")]).process_group(0);
+            guard.arg("guard").process_group(0);
             guard.stdin(Stdio::piped()).stdout(Stdio::null()).stderr(Stdio::null()).spawn()
         });
         let guard = guard.inspect_err(|error| {
             eprintln!("lockctl: the command would outlive a kill of lockctl: {error}")
         });
-        let id = Pid::from_raw(id);
+        let id = Pid::from_raw(command.process_group(0).spawn()?.id().cast_signed());
+        let _ = guard.as_ref().map(|guard| {
+            guard.stdin.as_ref().map(|mut pipe| pipe.write_all(id.to_string().as_bytes()))
+        });
         Ok(Self {
             id,
             end: None,
@@ -121,9 +123,9 @@ impl Drop for Group {
     }
 }
 
-/// The guard's whole life. Its input ends without a byte only if `lockctl` has died.
-pub fn guard(group: i32) -> u8 {
-    if group > 1 && matches!(stdin().read(&mut [0]), Ok(0)) {
+/// The guard's whole life. It reads the group's id, and a full stop after it unless `lockctl` has died.
+pub fn guard() -> u8 {
+    if let Ok(Ok(group @ 2..)) = io::read_to_string(stdin()).map(|text| text.parse()) {
         let _ = killpg(Pid::from_raw(group), Signal::SIGKILL);
     }
     0

@@ -6,17 +6,22 @@ use tokio_postgres::error::SqlState;
 
 use crate::types::error::LockError;
 
-const ADVICE: &str = "have the database's owner run `lockattr::postgres::SCHEMA`, which `lockctl schema` prints, and grant its tables to this role";
+const ADVICE: &str = "have the database's owner run `lockattr::postgres::SCHEMA`, which `lockctl schema` prints, \
+    if that is yet to be done, and grant this role USAGE on the schema and SELECT, INSERT, UPDATE, DELETE on its tables";
 
 pub(super) fn failure(error: tokio_postgres::Error) -> LockError {
     let Some(refusal) = error.as_db_error() else {
         let cause =
             error.source().map_or_else(|| error.to_string(), |cause| format!("{error}: {cause}"));
         // The driver has no kinds of error to match on.
-        let is_ours =
-            ["certificate", "does not support TLS", "password missing", "channel binding"]
-                .iter()
-                .any(|words| cause.contains(words));
+        let is_ours = ["certificate", "does not support TLS", "channel binding"]
+            .iter()
+            .any(|words| cause.contains(words));
+        if cause.contains("password missing") {
+            return LockError::config(
+                "password missing: put it in the URL, since PGPASSWORD and .pgpass are not read",
+            );
+        }
         return if is_ours { LockError::config(cause) } else { LockError::unavailable(cause) };
     };
     let (code, message) = (refusal.code(), refusal.message());

@@ -291,9 +291,12 @@ BEGIN
   WHEN 'boards' THEN RETURN (
     SELECT concat_ws(' ', '', string_agg(encode(key, 'hex'), ' ')) FROM lockattr.boards WHERE position(name IN key) = 1 AND due > now);
   WHEN 'missing' THEN RETURN (
-    SELECT coalesce(string_agg(verb || ' on lockattr.' || relation, ', '), '')
-    FROM unnest('{locks,holders,waiters,clients,boards,counter}'::text[]) AS relation, unnest('{SELECT,INSERT,UPDATE,DELETE}'::text[]) AS verb
-    WHERE NOT has_table_privilege('lockattr.' || relation, verb));
+    SELECT coalesce(string_agg(verbs || ' on ' || relations, '; '), '') FROM (
+      SELECT verbs, string_agg(relation, ', ') AS relations FROM (
+        SELECT 'lockattr.' || t AS relation, string_agg(verb, ', ') AS verbs
+        FROM unnest('{locks,holders,waiters,clients,boards,counter}'::text[]) AS t, unnest('{SELECT,INSERT,UPDATE,DELETE}'::text[]) AS verb
+        WHERE NOT has_table_privilege('lockattr.' || t, verb) GROUP BY t) AS lacking
+      GROUP BY verbs) AS kinds);
   WHEN 'settings' THEN RETURN (
     SELECT string_agg(setting || ':' || current_setting(setting), E'\n') || E'\nstandbys:' || (SELECT count(*) FROM pg_stat_replication)
     FROM unnest('{server_version,fsync,synchronous_standby_names,autovacuum}'::text[]) AS setting);

@@ -207,7 +207,10 @@ impl Scan {
         let (cursor, keys): (u64, Vec<Vec<u8>>) = page.map_err(|error| {
             LockError::new(
                 error.kind(),
-                format!("{}; listing needs SCAN, which some proxies lack", error.cause()),
+                format!(
+                    "{}; if this is a proxy, it may lack SCAN, which listing needs",
+                    error.cause()
+                ),
             )
         })?;
         self.cursor = cursor;
