@@ -112,12 +112,14 @@ impl Client {
         let patience =
             backend.io_timeout().filter(|_| env::runtime().is_ok()).unwrap_or_default() * 5;
         let deadline = Instant::now() + patience;
-        while !backend.is_settled() {
-            if deadline <= Instant::now() {
-                let warning = "some lock releases are unconfirmed; those locks end at their `ttl`";
-                return env::report(move || tracing::warn!("{warning}"));
-            }
+        while !(backend.is_settled() && self.core.has_cleared_its_board())
+            && Instant::now() < deadline
+        {
             sleep(Duration::from_millis(2)).await;
+        }
+        if !backend.is_settled() {
+            let warning = "some lock releases are unconfirmed; those locks end at their `ttl`";
+            env::report(move || tracing::warn!("{warning}"));
         }
     }
 

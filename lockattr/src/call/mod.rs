@@ -74,6 +74,10 @@ impl Core {
         self.watchdog.backend()
     }
 
+    pub(crate) fn has_cleared_its_board(&self) -> bool {
+        self.detector.is_settled()
+    }
+
     pub(crate) fn prefix(&self) -> &Prefix {
         self.watchdog.prefix()
     }

@@ -40,14 +40,17 @@ pub(super) fn parse(settings: &mut Settings) -> Result<Url> {
     let theirs =
         theirs.iter().map(|(name, value)| format!("{name}={value}")).collect::<Vec<_>>().join("&");
     let configure = |host: &str| {
-        let mut config: Config = format!("postgres://{host}/{database}?{theirs}").parse().map_err(
-            |error: tokio_postgres::Error| match error.source().filter(|_| !query.contains('@')) {
-                Some(cause) => LockError::config(format!("the URL has an {cause}")),
-                None => LockError::config(
-                    "the URL is malformed: percent-encode the special characters in the password",
-                ),
-            },
-        )?;
+        // The driver would take any `@` for the end of a log-in.
+        let url = format!("postgres://{host}/{database}?{theirs}").replace('@', "%40");
+        let mut config: Config = url.parse().map_err(|error: tokio_postgres::Error| match error
+            .source()
+            .filter(|_| !query.contains('@'))
+        {
+            Some(cause) => LockError::config(format!("the URL has an {cause}")),
+            None => LockError::config(
+                "the URL is malformed: percent-encode the special characters in the password",
+            ),
+        })?;
         if config.get_hosts().is_empty() && config.get_hostaddrs().is_empty() {
             return Err(LockError::config(
                 "the URL names no host; for a socket, write postgres:///DATABASE?host=/DIRECTORY",

@@ -44,6 +44,8 @@ struct Waits {
     /// While the task runs: one moment on both clocks, so that the notes are in the order of their deadlines.
     epoch: Option<(Instant, u64)>,
     version: u64,
+    /// Those that have retired count until they have cleared the board.
+    tasks: usize,
 }
 
 /// A ring that has been seen, and the version that each of its boards had after that.
@@ -70,8 +72,10 @@ struct Running {
 
 impl Drop for Running {
     fn drop(&mut self) {
+        let mut waits = locked(&self.core.detector.0);
+        waits.tasks -= 1;
         if !self.has_retired {
-            locked(&self.core.detector.0).epoch = None;
+            waits.epoch = None;
         }
     }
 }
@@ -86,6 +90,7 @@ impl Detector {
         let is_first = {
             let mut waits = locked(&core.detector.0);
             let is_first = waits.epoch.is_none();
+            waits.tasks += usize::from(is_first);
             let (then, unix) =
                 *waits.epoch.get_or_insert_with(|| (Instant::now(), env::unix_millis()));
             let ends =
@@ -105,6 +110,12 @@ impl Detector {
             core.backend().spawn(Box::pin(run(Running { core: core.clone(), has_retired: false })));
         }
         env::shielded(chosen).await.ok()
+    }
+
+    /// False while the board still shows waits that have all ended.
+    pub(crate) fn is_settled(&self) -> bool {
+        let waits = locked(&self.0);
+        waits.tasks == 0 || !waits.open.is_empty()
     }
 
     fn notes(&self) -> Vec<Arc<Note>> {
