@@ -10,12 +10,21 @@ async fn annotated<T>(client: &Client, body: impl Future<Output = T>) -> Result<
     Ok(body.await)
 }
 
+/// A wait that ends before the server's second answer has not heard who holds the key.
+async fn busy_message(client: &Client) -> String {
+    loop {
+        let error =
+            tokio::spawn(client.lock("k").wait(ms(100)).acquire()).await.unwrap().unwrap_err();
+        if error.kind() == ErrorKind::Busy && error.to_string().contains(" in process ") {
+            return error.to_string();
+        }
+    }
+}
+
 pub async fn busy_names_the_holder(Pair { a, b }: Pair) {
-    let body = async {
-        (tokio::spawn(b.lock("k").wait(ms(400)).acquire()).await.unwrap(), b.inspect("k").await)
-    };
+    let body = async { (busy_message(&b).await, b.inspect("k").await) };
     let (busy, info) = annotated(&a, body).await.unwrap();
-    let (message, info) = (busy.unwrap_err().to_string(), info.unwrap().unwrap());
+    let (message, info) = (busy, info.unwrap().unwrap());
     let [holder] = info.holders() else { panic!("{info:?}") };
     assert_eq!(holder.function(), Some("conformance::operating::annotated"));
     assert_eq!((holder.process(), holder.permits()), (Some(std::process::id()), Some(1)));
@@ -63,12 +72,10 @@ pub async fn any_label_is_shown_with_its_holder(Pair { a, b }: Pair) {
         Ok(body(id).await)
     }
     let label = " a:b,c|d @e .\n%41\0'\"lockattr1:é";
-    let look = async |_| {
-        (holder(&b, "k").await, tokio::spawn(b.lock("k").wait(ms(50)).acquire()).await.unwrap())
-    };
+    let look = async |_| (holder(&b, "k").await, busy_message(&b).await);
     let (seen, busy) = labelled(&a, label.into(), look).await.unwrap();
     assert_eq!(seen.label(), Some(label));
-    assert!(busy.unwrap_err().to_string().contains(&format!("{label:?}")));
+    assert!(busy.contains(&format!("{label:?}")), "{busy}");
     let (seen, _) = labelled(&a, "€".repeat(99), look).await.unwrap();
     assert_eq!(seen.label(), Some(&*"€".repeat(21)));
 }
