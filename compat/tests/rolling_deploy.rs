@@ -175,7 +175,8 @@ async fn the_release_respects_a_holder_with_a_remark() {
     let (client, old) = (deployment.client(""), take(&sides[0], Kind::Write).await);
     let held_for = async || client.inspect("k:0").await.unwrap().unwrap().holders()[0].held_for();
     assert_eq!(held_for().await, None);
-    let waiter = tokio::spawn(client.lock("k:0").label("a: |b").ttl(ms(1500)).wait_forever().acquire());
+    let waiter =
+        tokio::spawn(client.lock("k:0").label("a: |b").ttl(ms(1500)).wait_forever().acquire());
     has_waiters(&client, "k:0", 1).await;
     old.release.await;
     let guard = waiter.await.unwrap().unwrap();
@@ -183,8 +184,16 @@ async fn the_release_respects_a_holder_with_a_remark() {
         eventually!("it has a remark", deployment.servers()[0].get("k:0").unwrap().contains(" 1+"));
         assert!(sides[0](Kind::Write, ms(50)).await.is_none());
     }
-    let seen = released::Client::open(&deployment.urls()[0]).unwrap().inspect("k:0").await.unwrap().unwrap();
-    assert_eq!((seen.holders()[0].token(), seen.holders()[0].process()), (Some(guard.token()), Some(std::process::id())));
+    let seen = released::Client::open(&deployment.urls()[0])
+        .unwrap()
+        .inspect("k:0")
+        .await
+        .unwrap()
+        .unwrap();
+    assert_eq!(
+        (seen.holders()[0].token(), seen.holders()[0].process()),
+        (Some(guard.token()), Some(std::process::id()))
+    );
     guard.release().await.unwrap();
     leaves_nothing(&deployment).await;
 }

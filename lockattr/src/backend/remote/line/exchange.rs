@@ -118,6 +118,9 @@ impl Line {
         };
         let asking = self.places.iter().filter(|place| matches!(place.stage, Stage::Asking { .. }));
         let asks: Vec<Ask> = asking.map(ask).collect();
+        if !asks.is_empty() {
+            self.pace.asked();
+        }
         let asked = asks.iter().map(|ask| ask.token.serial).collect();
         self.flight = Some(Flight { sent: now, asked, riders, is_complete, hand_offs: 0 });
         self.news.asked(now);

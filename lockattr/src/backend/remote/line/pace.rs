@@ -32,6 +32,7 @@ pub(super) struct Pace {
     contests: u32,
     /// Its last attempt was refused.
     has_lost: bool,
+    /// It has heard of a release since it last asked.
     has_number: bool,
     pub(super) next_poll: Instant,
     pub(super) next_departures: Instant,
@@ -87,10 +88,14 @@ impl Pace {
     }
 
     pub(super) fn answered(&mut self, reply: Reply, lines: usize, now: Instant) {
-        (self.failures, self.crowd, self.has_number) = (0, reply.crowd, false);
+        (self.failures, self.crowd) = (0, reply.crowd);
         let mut pause = jitter(self.interval(reply.is_queued, lines));
         if let Some(left) = reply.time_left.filter(|_| self.stretch(lines) == 1) {
             pause = pause.min(left + Duration::from_millis(2));
+        }
+        // The answer may be older than that release.
+        if std::mem::take(&mut self.has_number) {
+            pause = pause.min(up_to(self.stampede()));
         }
         self.contests = if reply.is_contested { self.contests + 1 } else { 0 };
         if reply.is_contested {
@@ -101,6 +106,10 @@ impl Pace {
             ));
         }
         self.next_poll = now + pause;
+    }
+
+    pub(super) fn asked(&mut self) {
+        self.has_number = false;
     }
 
     pub(super) fn raced(&mut self, has_won: bool) {
@@ -155,4 +164,29 @@ pub(super) struct Reply {
     pub(super) crowd: usize,
     /// Of the holder's lease.
     pub(super) time_left: Option<Duration>,
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_release_that_crosses_a_request_cuts_the_next_pause_short() {
+        let (now, hour) = (Instant::now(), Duration::from_secs(3600));
+        for is_crossed in [false, true] {
+            let mut pace = Pace::new(now);
+            pace.add_caller(hour, hour, true, now);
+            pace.take_a_number(now);
+            pace.asked();
+            if is_crossed {
+                pace.take_a_number(now);
+            }
+            pace.answered(
+                Reply { is_queued: false, is_contested: false, crowd: 2, time_left: None },
+                1,
+                now,
+            );
+            assert_eq!(pace.next_poll < now + SLOWEST, is_crossed);
+        }
+    }
 }
