@@ -217,9 +217,9 @@ async fn waiting(
         None => deployment.servers()[0].info("connected_clients").unwrap_or(0),
     };
     let start = Instant::now();
-// What one I/O timeout leaves of it goes on in the background.
-let _ = guard.release().await;
-for _ in 0..turns {
+    // What one I/O timeout leaves of it goes on in the background.
+    let _ = guard.release().await;
+    for _ in 0..turns {
         calls.join_next().await.transpose()?.transpose()?;
     }
     let took = start.elapsed();
