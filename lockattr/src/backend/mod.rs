@@ -56,7 +56,7 @@ pub(crate) struct Bid {
     /// The end of the call's `wait`, which also bounds a bid that makes one attempt.
     pub(crate) deadline: Option<Instant>,
     pub(crate) retry: Duration,
-    /// The earlier key that the call last had to wait for. A bid that runs out of time before
+    /// The key that the call last found held. A bid that runs out of time before
     /// there could be an answer blames that one.
     pub(crate) delayed_by: Option<Key>,
 }

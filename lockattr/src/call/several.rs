@@ -65,7 +65,14 @@ impl Progress<'_> {
                 1 => true,
                 size => match self.try_wave(size).await {
                     Err(error) if self.request.wait.is_over() => return Err(error),
-                    outcome => outcome.is_err(),
+                    Err(error) => {
+                        // Too little of the wait may be left to hear that again.
+                        if error.kind() == ErrorKind::Busy {
+                            self.delayed_by = Some(self.rest[0].clone());
+                        }
+                        true
+                    }
+                    Ok(()) => false,
                 },
             };
             if must_wait {
