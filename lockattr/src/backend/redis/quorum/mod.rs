@@ -206,7 +206,11 @@ impl Store for Quorum {
                 return Err(votes.too_few());
             }
             let summary = summary(&votes);
-            let is_contested = summary.is_contested && answers.contains(&Answer::Refused);
+            // A minority's yes may be the start of a release, whose wake-up has come and gone.
+            let is_partly_free =
+                votes.answers().any(|report| report.answers.contains(&Answer::Granted));
+            let is_contested =
+                (summary.is_contested || is_partly_free) && answers.contains(&Answer::Refused);
             Ok(Report { answers, is_contested, ..summary })
         });
         Sent { reply, receipt: Receipt::default() }
