@@ -14,7 +14,6 @@ type Action = Box<dyn FnOnce(&World, &mut Sim)>;
 pub struct Faults {
     random: Rng,
     next: Duration,
-    count: u64,
     /// What is to happen, and when.
     agenda: Vec<(Duration, Action)>,
     /// Hosts and links that are in a fault, and until when.
@@ -23,11 +22,7 @@ pub struct Faults {
 
 impl Faults {
     pub fn new(random: Rng) -> Self {
-        Self { random, next: ms(200), count: 0, agenda: Vec::new(), taken: Vec::new() }
-    }
-
-    pub fn count(&self) -> u64 {
-        self.count
+        Self { random, next: ms(200), agenda: Vec::new(), taken: Vec::new() }
     }
 
     pub fn are_over(&self) -> bool {
@@ -81,7 +76,7 @@ impl Faults {
         if self.taken.iter().any(|(name, _)| name == "failover") || !self.take(&[place], end) {
             return;
         }
-        self.count += 1;
+        world.history.borrow_mut().struck.push(fault);
         world.note(format!("fault: {fault:?} at {place} for {length:?}"));
         let faults = move |world: &World, change: &dyn Fn(&mut crate::server::Faults)| {
             change(&mut world.servers[s].borrow_mut().faults)
@@ -142,7 +137,7 @@ impl Faults {
         if !self.taken.is_empty() || !self.take(&["failover"], end + ms(1500)) {
             return;
         }
-        self.count += 1;
+        world.history.borrow_mut().struck.push(Fault::Failover);
         let kind = *self
             .random
             .choice(&["a replica crashes", "the primary crashes", "the primary is cut off"])

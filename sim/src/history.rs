@@ -2,10 +2,11 @@
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::hash::{DefaultHasher, Hash, Hasher};
+use std::ops::Range;
 use std::time::Duration;
 
 use crate::rings::Rings;
-use crate::scenario::Scenario;
+use crate::scenario::{Fault, Scenario};
 
 /// How many of the last events a failure shows.
 const TRACE: usize = 150;
@@ -25,6 +26,8 @@ pub struct History {
     pub sales: u32,
     crashes: BTreeMap<usize, Duration>,
     pub has_failed_over: bool,
+    /// The faults that have started so far.
+    pub struck: Vec<Fault>,
     /// Keys that an operator removed, and when.
     pub removals: Vec<(String, Duration)>,
     pub grants_to_the_dead: BTreeSet<String>,
@@ -38,8 +41,8 @@ pub struct History {
 #[derive(Default)]
 pub struct Room {
     inside: Vec<Guest>,
-    /// The calls that wait for it in arrival order, and from when until when.
-    pub waiting: BTreeMap<u64, (Duration, Duration)>,
+    /// The calls that wait for it in arrival order: from when until when, and with which limit.
+    pub waiting: BTreeMap<u64, (Range<Duration>, usize)>,
     /// The highest fence, and the acquisition that drew it.
     pub fence: (i64, u64),
     /// Until when `min_hold` keeps others out.
@@ -130,7 +133,7 @@ impl History {
         self.rooms.entry(name.to_owned()).or_default()
     }
 
-    pub fn summary(&self, scenario: &Scenario, faults: u64) -> Summary {
+    pub fn summary(&self, scenario: &Scenario) -> Summary {
         let lines = |events: &mut dyn Iterator<Item = &(Duration, String)>| -> String {
             events.map(|(at, text)| format!("{:>7} ms  {text}\n", at.as_millis())).collect()
         };
@@ -141,6 +144,7 @@ impl History {
                 scenario.seed
             )
         };
+        let faults = self.struck.len() as u64;
         let counts =
             [self.calls, self.acquisitions, self.losses, faults, self.passes, self.rings.broken];
         Summary { counts, digest: self.digest.finish(), failure: self.failure.as_ref().map(report) }

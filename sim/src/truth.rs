@@ -81,7 +81,7 @@ impl World {
         let hides_a_close = |fault: &Fault| {
             matches!(fault, Fault::Delay | Fault::Partition | Fault::PauseServer | Fault::Failover)
         };
-        if self.scenario.faults.iter().any(hides_a_close) {
+        if self.history.borrow().struck.iter().any(hides_a_close) {
             return;
         }
         self.each_lock(|key, entry, now| {

@@ -9,7 +9,7 @@ use std::time::Duration;
 use lockattr::{ErrorKind, Lease, LockError};
 
 use crate::rings::{self, Party};
-use crate::scenario::{LONGEST_TTL, ms};
+use crate::scenario::{Fault, LONGEST_TTL, ms};
 use crate::workload::{Body, Call, Failure, Kind, SALE};
 use crate::world::{Phase, World};
 
@@ -62,7 +62,8 @@ impl Witness {
                 .begin(id, Party { key, limit, under: call.under, began, has_entered: false });
         }
         if witness.is_in_order() {
-            history.room(&keys[0]).waiting.insert(id, (began, began.saturating_add(call.wait)));
+            let waiter = (began..began.saturating_add(call.wait), witness.limit());
+            history.room(&keys[0]).waiting.insert(id, waiter);
         }
         witness
     }
@@ -166,10 +167,8 @@ impl Witness {
         if self.call.kind == Kind::Batched && self.call.keys.len() == 1 {
             self.take_turn(lease);
         }
-        // An earlier call is in the queue once its first two requests are through.
-        let head_start = world.scenario.latency * 8 + ms(15);
         for name in self.rooms() {
-            let (passed, kept_until) = {
+            let kept_until = {
                 let mut history = world.history.borrow_mut();
                 let room = history.room(&name);
                 room.enter(self.id, self.limit());
@@ -179,22 +178,26 @@ impl Witness {
                     room.kept_until =
                         (now + self.call.min_hold.mul_f64(0.99)).saturating_sub(ms(2));
                 }
-                (
-                    room.waiting
-                        .iter()
-                        .find(|(_, (began, end))| *began + head_start < self.began && now < *end)
-                        .map(|(id, _)| *id),
-                    kept_until,
-                )
+                kept_until
             };
             self.check(kept_until <= now, || {
                 format!("entered {name} within another's `min_hold` or `cooldown`")
             });
-            let is_alone = self.is_in_order() && self.limit() == 1;
-            self.check(!is_alone || passed.is_none(), || {
-                format!("entered {name} ahead of {passed:?}")
-            });
+            let passed = self.is_in_order().then(|| self.passed(&name)).flatten();
+            self.check(passed.is_none(), || format!("entered {name} ahead of {passed:?}"));
         }
+    }
+
+    /// Guarantee 7: an earlier call that still waits. Two who may share the key can be granted it
+    /// together, and hear of it in either order.
+    fn passed(&self, room: &str) -> Option<u64> {
+        // An earlier call is in the queue once its first two requests are through.
+        let (head_start, now) = (self.world.scenario.latency * 8 + ms(15), self.world.now());
+        let mut history = self.world.history.borrow_mut();
+        history.room(room).waiting.iter().find_map(|(id, (wait, limit))| {
+            let is_earlier = wait.start + head_start < self.began && now < wait.end;
+            (is_earlier && self.limit().min(*limit) == 1).then_some(*id)
+        })
     }
 
     /// The bounds of a run, whose turns share a token.
@@ -220,7 +223,7 @@ impl Witness {
         let held_for = self.entered.get().map_or(Duration::ZERO, |(at, _)| self.world.now() - at);
         self.check(held_for <= self.call.max_hold, || "was polled after `max_hold`".into());
         if self.was_robbed() {
-            return;
+            return self.check_notices_removal();
         }
         self.check_keys(lease, "is polled");
         for name in self.rooms() {
@@ -229,6 +232,26 @@ impl Witness {
                 format!("is polled in {name} after {other:?} has entered")
             });
         }
+    }
+
+    /// The next renewal finds that a key is gone, if no fault is in its way.
+    fn check_notices_removal(&self) {
+        let Call { ttl, renew, body, inside, .. } = self.call;
+        let (history, keys) = (self.world.history.borrow(), self.keys.borrow());
+        let is_harmless =
+            |fault: &Fault| matches!(fault, Fault::Force | Fault::LostWakeUps | Fault::CrashClient);
+        let renews_in_time = renew
+            && body != Body::Extend
+            && inside.is_none()
+            && history.struck.iter().all(is_harmless);
+        let Some((entered, _)) = self.entered.get().filter(|_| renews_in_time) else { return };
+        let is_overlooked = history.removals.iter().any(|(key, at)| {
+            keys.contains(key) && entered < *at && *at + ttl / 3 + ms(100) < self.world.now()
+        });
+        drop(history);
+        self.check(!is_overlooked, || {
+            "is polled after a renewal should have missed its key".into()
+        });
     }
 
     fn check_keys(&self, lease: &Lease, when: &str) {

@@ -192,7 +192,7 @@ impl Run<'_> {
         self.enter(Phase::Storm, world.scenario.storm);
         self.enter(Phase::Settling, Duration::ZERO);
         self.step_until(PROGRESS, |run| run.faults.are_over());
-        if self.faults.count() > 0 {
+        if !world.history.borrow().struck.is_empty() {
             self.step_until(SETTLING, |_| false);
         } else if let Some(rush) = world.scenario.rush {
             // Each turn is a body and a hand-off, with a few more round trips for replicas or votes.
@@ -257,7 +257,7 @@ pub fn run(seed: u64) -> Summary {
     }
     let mut run = Run { world: world.clone(), sim, faults: Faults::new(random.fork()) };
     run.play();
-    let summary = world.history.borrow().summary(&world.scenario, run.faults.count());
+    let summary = world.history.borrow().summary(&world.scenario);
     drop(run);
     summary
 }
