@@ -242,9 +242,9 @@ local function exchange(key, id, steps)
   end
   local granted = advance(lock, id)
   local answers = acquire_each(lock, id, stamp, steps)
-  local holder = a_holder(lock)
+  -- Before the search for a holder, since each bucket that was read is written back.
   commit(lock)
-  return { answers, granted, lock.clients[id] and lock.clients[id][WAITERS] or 0, crowd, holder }
+  return { answers, granted, lock.clients[id] and lock.clients[id][WAITERS] or 0, crowd, a_holder(lock) }
 end
 
 -- ARGV: client id, the prefix of the keys' own channels if they have any, then each key's steps.

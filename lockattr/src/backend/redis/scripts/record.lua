@@ -49,9 +49,12 @@ local function sum_up(lock)
   for _, holder in pairs(lock.holders) do count_in(lock, holder) end
 end
 
+-- Serials come in even steps. Without the cube, some steps and spreads would crowd a few buckets,
+-- and the fullest sets the width of all. No product is too large for a float.
 local function bucket_number(token, spread)
   local id, serial = owner(token)
-  return (serial % 1000003 * 40503 + tonumber(id:sub(1, 4), 16)) % 1000003 % spread
+  local mixed = (serial % 1000003 * 618034 + tonumber(id:sub(1, 4), 16)) % 1000003
+  return mixed * mixed % 1000003 * mixed % 1000003 % spread
 end
 
 local function bucket(lock, number)
