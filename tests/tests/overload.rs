@@ -12,7 +12,7 @@ use lockattr_tests::{
     Deployment, Racy, Server, Topology, eventually, has_waiters, kind, ms, offer, proxied, soon,
 };
 use tokio::sync::Barrier;
-use tokio::time::{Instant, sleep, timeout};
+use tokio::time::{Instant, sleep, sleep_until, timeout};
 
 #[tokio::test(flavor = "multi_thread")]
 async fn a_burst_is_served_to_its_end_and_leaves_nothing() {
@@ -150,6 +150,23 @@ async fn futures_that_are_no_longer_polled_are_passed_together_and_ask_again() {
         soon(kept).await.unwrap();
         assert_eq!(count.get(), 90);
     }
+}
+
+#[tokio::test]
+async fn a_future_that_slept_through_its_turn_and_its_wait_does_not_blame_the_server() {
+    let server = Server::start();
+    let (client, wait) = (server.client(), ms(500));
+    let guard = client.lock("k").acquire().await.unwrap();
+    let first = tokio::spawn(client.lock("k").wait_forever().run(async {}));
+    has_waiters(&client, "k", 1).await;
+    let mut kept = Box::pin(client.lock("k").wait(wait).run(async {}));
+    assert!((&mut kept).now_or_never().is_none());
+    let deadline = Instant::now() + wait;
+    guard.release().await.unwrap();
+    soon(first).await.unwrap().unwrap();
+    soon(client.lock("k").wait_forever().run(async {})).await.unwrap();
+    sleep_until(deadline).await;
+    assert_eq!(kind(kept.await), ErrorKind::Busy);
 }
 
 #[tokio::test(flavor = "multi_thread")]

@@ -143,7 +143,11 @@ impl Bidder {
                 self.news = news;
                 Err(self.verdict())
             }
-            Outcome::Lapsed => Ok(None),
+            Outcome::Lapsed => {
+                // It missed its turn. If its `wait` is over too, the server is not to blame.
+                self.news.heard(None, true);
+                Ok(None)
+            }
         }
     }
 
