@@ -68,6 +68,8 @@ pub struct Scenario {
     pub drift: f64,
     /// The share of calls that are dropped at an await.
     pub cancellations: f64,
+    /// Some waiting calls are kept for a while without a poll.
+    pub has_naps: bool,
     /// The share of calls that are in batched order.
     pub batched: f64,
     pub faults: Vec<Fault>,
@@ -138,6 +140,7 @@ impl Scenario {
             cancellations: *random.choice(&[0.0, 0.05, 0.3]).unwrap(),
             batched: *random.choice(&[0.0, 0.0, 0.4, 0.95]).unwrap(),
             crossers: *random.choice(&[0, 0, 1, 2]).unwrap(),
+            has_naps: seed.is_multiple_of(3),
             faults,
             rush,
             fault_gap: ms(random.u64(100..1200)),

@@ -78,10 +78,11 @@ impl Witness {
 
     /// Whether guarantee 7 gives it a turn among the calls on its key.
     fn is_in_order(&self) -> bool {
-        let Call { keys, kind, inside, wait, .. } = &self.call;
+        let Call { keys, kind, inside, wait, nap, .. } = &self.call;
         let is_plain = keys.len() == 1
             && keys[0] != SALE
             && inside.is_none()
+            && nap.is_zero()
             && !matches!(kind, Kind::Segments(_) | Kind::Batched);
         is_plain && self.is_calm && !wait.is_zero() && self.world.scenario.has_queue()
     }
@@ -305,7 +306,12 @@ impl Witness {
                 false
             }
             ErrorKind::Busy => !has_entered && now + ms(1) >= self.began + self.call.wait,
-            ErrorKind::Unavailable => !has_entered && !self.is_calm,
+            ErrorKind::Unavailable => {
+                // A reply that nobody looked at cannot be told from a slow one.
+                let overslept =
+                    !self.call.nap.is_zero() && error.to_string().contains("grant took");
+                !has_entered && (!self.is_calm || overslept)
+            }
             ErrorKind::HeldTooLong => {
                 self.call.inside.is_some() || held_for + ms(1) >= self.call.max_hold
             }

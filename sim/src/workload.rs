@@ -3,7 +3,7 @@
 use std::future::poll_fn;
 use std::pin::pin;
 use std::rc::Rc;
-use std::task::Poll;
+use std::task::{Poll, ready};
 use std::time::Duration;
 
 use fastrand::Rng;
@@ -71,6 +71,8 @@ pub struct Call {
     pub body: Body,
     /// It is dropped in place of this poll, or just after the one before.
     pub dropped_at: Option<(u32, bool)>,
+    /// After its first poll it has none for this long.
+    pub nap: Duration,
     /// The call whose hold it shares.
     pub inside: Option<u64>,
     /// The call whose body makes it, on another key.
@@ -142,6 +144,7 @@ impl Call {
             ),
             dropped_at: (random.f64() < scenario.cancellations)
                 .then(|| (random.u32(1..7), random.bool())),
+            nap: Duration::ZERO,
             inside: None,
             under: None,
         };
@@ -187,6 +190,7 @@ impl Call {
             work: ms(1),
             body: Body::Sleep,
             dropped_at: None,
+            nap: Duration::ZERO,
             inside,
             under: None,
             ..*self
@@ -249,13 +253,21 @@ impl Worker {
             let witness = Rc::new(Witness::begin(&self.world, self.process, &call));
             let mut locked = pin!(self.lock(&call, &witness));
             let mut polls = 0;
+            let mut nap = pin!(sleep(call.nap));
             let outcome = poll_fn(|cx| {
+                if polls == 1 && !call.nap.is_zero() {
+                    ready!(nap.as_mut().poll(cx));
+                }
                 polls += 1;
                 if call.dropped_at == Some((polls, false)) {
                     return Poll::Ready(None);
                 }
                 match locked.as_mut().poll(cx) {
                     Poll::Pending if call.dropped_at == Some((polls, true)) => Poll::Ready(None),
+                    Poll::Pending if polls == 1 && !call.nap.is_zero() => {
+                        cx.waker().wake_by_ref();
+                        Poll::Pending
+                    }
                     poll => poll.map(Some),
                 }
             });
@@ -438,7 +450,12 @@ impl Worker {
 
     async fn work(self, host: usize, mut random: Rng) {
         while self.world.phase() < Phase::Draining {
-            self.make(Call::random(&self.world.scenario, &mut random)).await;
+            let mut call = Call::random(&self.world.scenario, &mut random);
+            let may_nap = self.world.scenario.has_naps && self.world.phase() == Phase::Storm;
+            if may_nap && random.u8(..200) == 0 {
+                call.nap = ms(random.u64(1..3000));
+            }
+            self.make(call).await;
             sleep(ms(random.u64(..3))).await;
         }
         self.world.state.borrow_mut().processes[host].1 -= 1;
