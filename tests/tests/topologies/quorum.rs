@@ -124,3 +124,19 @@ async fn a_lease_won_on_a_bare_majority_comes_to_survive_one_of_them() {
     guard.run(body).await.unwrap();
     assert!(servers[1..].iter().all(|server| server.keys().is_empty()));
 }
+
+#[tokio::test]
+async fn a_reader_is_not_kept_out_by_a_writer_that_waits_in_its_own_client() {
+    let servers = [(); 3].map(|()| Server::start());
+    let client = Client::quorum(servers.iter().map(Server::url)).unwrap();
+    let first = client.lock("k").read().acquire().await.unwrap();
+    let scripts = || servers[0].calls("evalsha") + servers[0].calls("eval");
+    let before = scripts();
+    let writer = tokio::spawn(client.lock("k").wait_forever().retry(ms(10)).run(async {}));
+    eventually!("the writer polls", scripts() > before + 5);
+
+    let second = soon(client.lock("k").read().wait_forever().acquire()).await.unwrap();
+    assert!(!writer.is_finished());
+    drop((first, second));
+    soon(writer).await.unwrap().unwrap();
+}

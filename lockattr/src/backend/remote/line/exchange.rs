@@ -4,6 +4,8 @@
 //! the key or lost, and are asked with again. If that does not settle it, or there are too many, the
 //! next request names every place that is wanted, and the server drops the rest.
 
+use std::time::Duration;
+
 use tokio::time::Instant;
 
 use super::{Line, MAX_PLACES, Place, Stage, Ticket, pace};
@@ -17,6 +19,10 @@ use crate::types::time::earliest;
 
 /// From this many `mismatches`, the request is complete.
 const RESYNC: u8 = 2;
+
+/// Without a queue, how long a reader stays behind a writer of its line while others read. Those
+/// may be waiting for it, and no server shows that order to the deadlock detector.
+const COURTESY: Duration = Duration::from_millis(500);
 
 pub(super) struct Flight {
     sent: Instant,
@@ -139,9 +145,13 @@ impl Line {
             waiting.map(|(ticket, caller)| (*ticket, caller.class.terms.limit)).collect();
         if self.is_barred {
             // Only readers can enter together.
-            chosen.truncate(
-                chosen.iter().take_while(|(_, limit)| *limit == Limit::READ).count().max(1),
-            );
+            let front = chosen.iter().take_while(|(_, limit)| *limit == Limit::READ).count().max(1);
+            let is_read = self.news.holder().is_some_and(|holder| holder.limit == Limit::READ);
+            let passes = |((arrived, _), limit): &(Ticket, Limit)| {
+                is_read && *limit == Limit::READ && *arrived + COURTESY <= now
+            };
+            let behind = chosen.split_off(front.min(chosen.len()));
+            chosen.extend(behind.into_iter().filter(passes));
         }
         chosen.into_iter().for_each(|(ticket, _)| self.place(ticket, true));
     }
