@@ -136,10 +136,13 @@ impl Hold {
         }
     }
 
-    /// Ends the acquisition, with a request only if the options need one.
+    /// Ends the acquisition, with a request only if the options or the time left need one.
     pub(super) async fn start(self: &Arc<Self>) -> Result<Instant> {
-        if let Some(terms) = self.step(|state, _, _| state.complete()) {
+        if let Some(terms) = self.step(|state, _, now| state.complete(now)) {
             Box::pin(retry::once(|| self.extend(None, terms, Some(self.terms())))).await?;
+            if self.step(|state, _, now| state.is_running_out(now)) {
+                return Err(LockError::unavailable("a slow reply left too little of the `ttl`"));
+            }
         }
         self.step_if(Check::Held, |state, _, now| {
             state.start(now);

@@ -132,10 +132,18 @@ impl State {
     /// All keys are granted, so `renew = false` applies. Gives the terms to which each key must be
     /// extended before the start, if any: that restarts its lease, and puts `min_hold` where a
     /// crash cannot undo it.
-    pub(super) fn complete(&mut self) -> Option<Terms> {
+    pub(super) fn complete(&mut self, now: Instant) -> Option<Terms> {
         let was_renewed = std::mem::replace(&mut self.is_renewed, self.policy.renew);
         let terms = Terms { ttl: self.policy.ttl.max(self.policy.min_hold), ..self.terms() };
-        (was_renewed != self.is_renewed || !self.policy.min_hold.is_zero()).then_some(terms)
+        // The first keys' renewals may have failed during the wait for the others.
+        let is_stale = self.slots.len() > 1 && self.is_running_out(now);
+        (was_renewed != self.is_renewed || is_stale || !self.policy.min_hold.is_zero())
+            .then_some(terms)
+    }
+
+    /// Too little is left to start a body.
+    pub(super) fn is_running_out(&self, now: Instant) -> bool {
+        self.until.is_some_and(|until| until - now < self.policy.ttl / 3)
     }
 
     /// From here `min_hold` and `max_hold` count.
