@@ -11,7 +11,7 @@ use super::claim::{History, RemoteClaim};
 use super::line::{Debt, Line, News, Outcome, Run, Ticket};
 use super::remark::Remark;
 use super::store::{Holding, Seized, Sent};
-use super::{Remote, is_worth_taking, trusted_until};
+use super::{Remote, is_worth_taking, too_late, trusted_until};
 use crate::backend::{Bid, Grant};
 use crate::env::{self, Errand};
 use crate::types::error::{ErrorKind, LockError, Result};
@@ -34,14 +34,23 @@ struct Bidder {
     doubt: Option<Receipt>,
     ticket: Option<Ticket>,
     news: News,
+    /// How long its own grant took, if too long. Its polls may be to blame, so its line is not told.
+    late: Option<Duration>,
 }
 
 pub(super) async fn acquire(remote: Arc<Remote>, bid: Bid) -> Result<Grant> {
     let arrived = Instant::now();
     let one_attempt = (bid.wait == Wait::Never).then(|| arrived + remote.io_timeout);
     let deadline = earliest(bid.deadline, one_attempt);
-    let mut bidder =
-        Bidder { remote, bid, arrived, doubt: None, ticket: None, news: News::default() };
+    let mut bidder = Bidder {
+        remote,
+        bid,
+        arrived,
+        doubt: None,
+        ticket: None,
+        news: News::default(),
+        late: None,
+    };
     match timeout_at(deadline, bidder.run()).await {
         Some(outcome) => outcome,
         None => Err(Box::pin(bidder.give_up()).await),
@@ -84,7 +93,7 @@ impl Bidder {
                     let claim = Box::new(claim);
                     return Ok(Some(Grant { claim, until: Some(until), has_waited: false }));
                 }
-                self.news.came_too_late(now - sent);
+                self.late = Some(now - sent);
             }
             Ok(Seized::Held(holder)) => {
                 self.remote.heard_back(now - sent);
@@ -104,7 +113,9 @@ impl Bidder {
         }
         // A store may be undoing the attempt, and must not undo the next with it.
         if self.doubt.is_none()
-            && (self.news.has_failed() || !self.remote.store.abilities().has_queue)
+            && (self.news.has_failed()
+                || self.late.is_some()
+                || !self.remote.store.abilities().has_queue)
         {
             self.bid.token = self.remote.mint.token(self.bid.site.function, &self.bid.label);
         }
@@ -171,8 +182,10 @@ impl Bidder {
     fn verdict(&self) -> LockError {
         let (bid, now) = (&self.bid, Instant::now());
         let waited = now - bid.began;
-        if let Some(outage) = self.remote.store.outage(&bid.key).filter(|_| self.news.is_blank()) {
-            return outage;
+        if self.news.is_blank()
+            && let Some(error) = self.remote.store.outage(&bid.key).or(self.late.map(too_late))
+        {
+            return error;
         }
         let tolerated = (waited / 2)
             .max(HICCUP)

@@ -68,7 +68,11 @@ fn is_worth_taking(until: Instant, terms: Terms, now: Instant) -> bool {
     until >= now + if terms.renewed { terms.ttl / 3 } else { terms.ttl / 2 }
 }
 
-/// As that, for a lease that began before its holder came. Without renewals, it must be nearly whole.
+fn too_late(took: Duration) -> LockError {
+    LockError::unavailable(format!("the grant took {took:?}, which leaves too little of the `ttl`"))
+}
+
+/// As `is_worth_taking`, for a lease that began before its holder came. Without renewals, it must be nearly whole.
 fn is_fit_to_pass_on(until: Instant, terms: Terms, now: Instant) -> bool {
     is_worth_taking(until, terms, now) && (terms.renewed || until >= now + terms.ttl * 3 / 4)
 }

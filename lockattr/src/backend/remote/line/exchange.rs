@@ -264,6 +264,10 @@ impl Line {
             (Answer::Queued, Some(until)) => self.accept(place, until, now),
             _ => {
                 if let Some(trier) = place.owner.filter(|_| !place.waits) {
+                    // While another's grant is being confirmed, reports are not news.
+                    if self.news.is_blank() {
+                        self.news.heard(None, true);
+                    }
                     self.refuse(trier, now);
                 }
                 self.forget(place, now);

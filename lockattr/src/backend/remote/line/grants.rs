@@ -5,7 +5,7 @@ use std::time::Duration;
 use tokio::time::Instant;
 
 use super::{Caller, Line, MAX_PLACES, Offer, Place, Run, Stage, Ticket};
-use crate::backend::remote::{is_fit_to_pass_on, is_worth_taking, trusted_until};
+use crate::backend::remote::{is_fit_to_pass_on, is_worth_taking, too_late, trusted_until};
 use crate::types::error::{ErrorKind, Result};
 
 /// The least time that a caller has to collect an offer.
@@ -46,7 +46,7 @@ impl Line {
                 self.news.heard(None, false);
                 return self.grant(place, Some(until), now);
             }
-            Ok(true) => self.news.came_too_late(now - sent),
+            Ok(true) => self.news.failed(too_late(now - sent)),
             // The wake-up was stale.
             Ok(false) => {}
             Err(error) => self.news.failed(error),

@@ -32,11 +32,6 @@ impl News {
         (self.failure, self.unanswered_since) = (Some(error), None);
     }
 
-    pub(crate) fn came_too_late(&mut self, took: Duration) {
-        let cause = format!("the grant took {took:?}, which leaves too little of the `ttl`");
-        self.failed(LockError::unavailable(cause));
-    }
-
     /// The server has answered, and that is all.
     pub(super) fn answered(&mut self) {
         self.unanswered_since = None;
