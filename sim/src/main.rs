@@ -4,8 +4,10 @@
 //! `workload` makes random calls. `faults` strike for a while and then stop. A `witness` checks each
 //! call against the guarantees and the servers' `truth`, and at the end nothing may be left.
 
+mod call;
 mod faults;
 mod history;
+mod process;
 mod rings;
 mod scenario;
 mod server;

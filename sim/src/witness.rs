@@ -8,9 +8,10 @@ use std::time::Duration;
 
 use lockattr::{ErrorKind, Lease, LockError};
 
+use crate::call::{Body, Call, Failure, Kind};
+use crate::process::SALE;
 use crate::rings::{self, Party};
 use crate::scenario::{Fault, LONGEST_TTL, ms};
-use crate::workload::{Body, Call, Failure, Kind, SALE};
 use crate::world::{Phase, World};
 
 pub struct Witness {

@@ -9,9 +9,9 @@ use turmoil::Sim;
 
 use crate::faults::Faults;
 use crate::history::{History, Summary};
+use crate::process;
 use crate::scenario::{SETTLING, Scenario, Topology, ms};
 use crate::server::{self, Server, Shared, View};
-use crate::workload;
 
 /// For how long calls go on in the calm, and how long the last of them may then take.
 const CALM: Duration = ms(1000);
@@ -196,7 +196,7 @@ impl Run<'_> {
             self.step_until(SETTLING, |_| false);
         } else if let Some(rush) = world.scenario.rush {
             // Each turn is a body and a hand-off, with a few more round trips for replicas or votes.
-            let turn = workload::SALE_WORK + world.scenario.latency * 6 + ms(6);
+            let turn = process::SALE_WORK + world.scenario.latency * 6 + ms(6);
             let sales = world.history.borrow().sales;
             world.check(turn * sales >= world.scenario.storm / 2, || {
                 format!("the rush made only {sales} sales")
@@ -253,7 +253,7 @@ pub fn run(seed: u64) -> Summary {
     }
     for index in 0..world.scenario.clients {
         let world = world.clone();
-        sim.host(client_host(index), move || workload::process(world.clone(), index));
+        sim.host(client_host(index), move || process::run(world.clone(), index));
     }
     let mut run = Run { world: world.clone(), sim, faults: Faults::new(random.fork()) };
     run.play();

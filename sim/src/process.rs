@@ -1,0 +1,131 @@
+//! The client processes, and when their workers make which calls.
+
+use std::rc::Rc;
+use std::time::Duration;
+
+use fastrand::Rng;
+use lockattr::{Client, LockError, Protocol};
+use tokio::time::{Instant, sleep, sleep_until, timeout};
+
+use crate::call::{Body, Call, Kind};
+use crate::rings;
+use crate::scenario::{LONGEST_TTL, Rush, Scenario, Topology, ms};
+use crate::server::PORT;
+use crate::workload::Worker;
+use crate::world::{Phase, World, sentinel_host, server_host};
+
+/// The key of a rush, and how long its body takes.
+pub const SALE: &str = "sale";
+pub const SALE_WORK: Duration = ms(4);
+
+impl Worker {
+    /// Once the storm is over, it goes on at a rate that the key can serve.
+    async fn rush(self, host: usize, rush: Rush) {
+        let any = Call::random(&self.world.scenario, &mut Rng::with_seed(0));
+        let wait = if rush.is_dropped { Duration::MAX } else { rush.patience };
+        let kind = if self.world.scenario.batched > 0.0 { Kind::Batched } else { Kind::Write };
+        let call = Call {
+            ttl: LONGEST_TTL,
+            retry: ms(100),
+            renew: true,
+            work: SALE_WORK,
+            ..any.on(SALE, kind, wait, None)
+        };
+        let mut next = Instant::now();
+        while self.world.phase() < Phase::Draining {
+            let (worker, call) = (self.clone(), call.clone());
+            self.world.state.borrow_mut().processes[host].1 += 1;
+            self.spawn(async move {
+                let is_calm = worker.world.phase() >= Phase::Calm;
+                let limit = if rush.is_dropped { rush.patience } else { ms(60_000) };
+                let has_ended = timeout(limit, worker.make(call)).await.is_ok();
+                worker
+                    .world
+                    .check(has_ended || !is_calm, || "a sale timed out after the rush".into());
+                worker.world.state.borrow_mut().processes[host].1 -= 1;
+            });
+            next = if self.world.phase() == Phase::Storm {
+                next + rush.gap
+            } else {
+                Instant::now() + ms(300)
+            };
+            sleep_until(next).await;
+        }
+    }
+
+    async fn cross(self, host: usize, mut random: Rng) {
+        while self.world.phase() < Phase::Draining {
+            let (like, outer) = (
+                Call::random(&self.world.scenario, &mut random),
+                random.usize(..rings::KEYS.len()),
+            );
+            let inner = (outer + random.usize(1..rings::KEYS.len())) % rings::KEYS.len();
+            self.make(Call {
+                body: Body::Cross(inner),
+                ..self.on_a_ring(&like, outer, random.u64(..))
+            })
+            .await;
+            sleep(ms(random.u64(..30))).await;
+        }
+        self.world.state.borrow_mut().processes[host].1 -= 1;
+    }
+
+    async fn work(self, host: usize, mut random: Rng) {
+        while self.world.phase() < Phase::Draining {
+            let mut call = Call::random(&self.world.scenario, &mut random);
+            let may_nap = self.world.scenario.has_naps && self.world.phase() == Phase::Storm;
+            if may_nap && random.u8(..200) == 0 {
+                call.nap = ms(random.u64(1..3000));
+            }
+            self.make(call).await;
+            sleep(ms(random.u64(..3))).await;
+        }
+        self.world.state.borrow_mut().processes[host].1 -= 1;
+    }
+}
+
+fn client(scenario: &Scenario) -> Result<Client, LockError> {
+    let query = if scenario.is_resp2 { "?protocol=resp2" } else { "" };
+    let url = |index| format!("redis://{}:{PORT}{query}", server_host(index));
+    match scenario.topology {
+        Topology::Single => Client::open(&url(0)),
+        Topology::Redisson => Client::builder(url(0)).protocol(Protocol::Redisson).build(),
+        Topology::Quorum => Client::quorum((0..3).map(url)),
+        // It learns of the third.
+        Topology::Sentinel => Client::open(&format!(
+            "redis+sentinel://{}:{PORT},{}:{PORT}/main",
+            sentinel_host(0),
+            sentinel_host(1)
+        )),
+    }
+}
+
+pub async fn run(world: Rc<World>, host: usize) -> turmoil::Result {
+    let process = simulated_system::new_process();
+    world.state.borrow_mut().processes[host] =
+        (process, world.scenario.workers + world.scenario.crossers);
+    let main = async {
+        // Until the servers listen.
+        sleep(ms(5)).await;
+        let worker = Worker { client: client(&world.scenario)?, world: world.clone(), process };
+        for _ in 0..world.scenario.workers {
+            worker.spawn(
+                worker.clone().work(host, Rng::with_seed(simulated_system::random().into())),
+            );
+        }
+        for _ in 0..world.scenario.crossers {
+            worker.spawn(
+                worker.clone().cross(host, Rng::with_seed(simulated_system::random().into())),
+            );
+        }
+        if let Some(rush) = world.scenario.rush {
+            worker.spawn(worker.clone().rush(host, rush));
+        }
+        while world.phase() < Phase::Ending {
+            sleep(ms(100)).await;
+        }
+        drop(worker);
+        std::future::pending().await
+    };
+    simulated_system::within((process, false), main).await
+}
