@@ -164,6 +164,17 @@ async fn a_grant_delayed_past_its_lease_is_not_used() {
 }
 
 #[tokio::test]
+async fn no_body_starts_after_an_extension_that_took_most_of_the_lease() {
+    let (server, proxy) = proxied();
+    let client = Client::builder(proxy.url()).io_timeout(ms(10_000)).build().unwrap();
+    proxy.set_trap("renew", Trap::DelayReply(ms(2200)));
+    let lock = client.lock("k").ttl(ms(3000)).renew(false).min_hold(ms(1)).wait(Duration::ZERO);
+    assert_eq!(kind(lock.run(async {}).await), ErrorKind::Unavailable);
+    assert!(proxy.is_trap_sprung());
+    eventually!("nothing is left", server.keys().is_empty());
+}
+
+#[tokio::test]
 async fn a_failed_release_is_retried_and_the_result_stands() {
     let (server, proxy) = proxied();
     let client = proxy.client();
