@@ -93,6 +93,17 @@ impl Lock {
         self
     }
 
+    /// Keeps others out this long after a body that is stopped half-way, so that a request which it has
+    /// sent lands before the next holder reads. Zero releases at once.
+    ///
+    /// By default it is 50 ms plus three times the body's last wait, and at most 1 s. Readers have
+    /// none, nor does a [`Guard`] that is dropped. The attribute also applies it after the body's own
+    /// timeout, which [`run`](Self::run) cannot see.
+    pub fn lock_delay(mut self, delay: Duration) -> Self {
+        self.options.policy.lock_delay = Some(delay);
+        self
+    }
+
     /// Shares the key with other readers, and excludes the ordinary lock on it.
     pub fn read(mut self) -> Self {
         self.options.read = true;
@@ -120,8 +131,9 @@ impl Lock {
     }
 
     /// With `false`, a call that would have shared a caller's lease gives `Deadlock` at once.
+    /// That is the default for [`run_blocking`](Self::run_blocking).
     pub fn reentrant(mut self, reentrant: bool) -> Self {
-        self.options.reentrant = reentrant;
+        self.options.reentrant = Some(reentrant);
         self
     }
 
@@ -213,8 +225,8 @@ impl Lock {
     /// As [`run`](Self::run), for code that is not async. It blocks the thread, and needs no runtime.
     /// Nothing can stop `body`: a loss or `max_hold` shows in the result.
     ///
-    /// All that this thread runs meanwhile counts as inside `body`, a job that it steals in rayon's
-    /// `par_iter` too. Where that can happen, use [`reentrant(false)`](Self::reentrant).
+    /// On a key that a caller holds it gives `Deadlock`, unless it has [`reentrant(true)`](Self::reentrant).
+    /// A job that the thread steals, as in rayon's `par_iter`, cannot be told from a nested call.
     ///
     /// # Errors
     ///
@@ -223,7 +235,8 @@ impl Lock {
         self.enter_blocking()?.0.run_blocking(body, |_| false).into_value()
     }
 
-    pub(crate) fn enter_blocking(self) -> Result<(Entry, Lease)> {
+    pub(crate) fn enter_blocking(mut self) -> Result<(Entry, Lease)> {
+        self.options.reentrant.get_or_insert(false);
         call::block_on(async { self.enter().await.inspect(|(entry, _)| entry.enforce_max_hold()) })
     }
 

@@ -19,8 +19,11 @@ impl Entry {
     pub fn run_blocking<T>(self, body: impl FnOnce() -> T, is_error: fn(&T) -> bool) -> Outcome<T> {
         let Some(mut held) = self.0 else { return Outcome::Done(body()) };
         held.keeper.iter().for_each(|keeper| keeper.hold().note_span());
-        let result = held.lease.check(Check::Held).map(|()| held.frame.scope(body));
-        held.cool_down(&result, is_error);
+        let result = held.lease.check(Check::Held).map(|()| {
+            held.delay.start();
+            held.frame.scope(body)
+        });
+        held.body_ended(&result, is_error);
         let mut verdict = held.lease.check(Check::Held);
         if let Some(keeper) = held.keeper.take() {
             verdict = verdict.and(env::block_on(async { release(keeper).await }));

@@ -10,11 +10,12 @@ use futures_util::FutureExt;
 use futures_util::future::{OptionFuture, try_join_all};
 
 use super::acquire::acquire;
+use super::delay::Delay;
 use super::reentry::Frame;
 use super::request::Request;
 use crate::lease::{Check, Keeper, Lease};
 use crate::types::error::{ErrorKind, LockError, Result};
-use crate::types::options::OnLoss;
+use crate::types::options::{OnLoss, Policy};
 use crate::types::time::millis;
 
 /// The right to run one body. It must outlive that body, since dropping it releases.
@@ -26,6 +27,7 @@ pub(super) struct Locked {
     pub(super) frame: Arc<Frame>,
     /// Of the keys that this call took itself.
     pub(super) keeper: Option<Keeper>,
+    pub(super) delay: Delay,
     /// Small, since every locked function's future holds it.
     cooldown_ms: u32,
     on_loss: OnLoss,
@@ -58,8 +60,8 @@ impl Entry {
 
     pub(crate) fn holding(keeper: Keeper, lease: Lease) -> Self {
         let frame = Frame::new(Frame::current(), Some(lease.clone()), Vec::new());
-        let on_loss = keeper.hold().on_loss;
-        Self(Some(Locked { lease, frame, keeper: Some(keeper), cooldown_ms: 0, on_loss }))
+        let (on_loss, delay) = (keeper.hold().on_loss, Delay::new(keeper.hold().lock_delay));
+        Self(Some(Locked { lease, frame, keeper: Some(keeper), delay, cooldown_ms: 0, on_loss }))
     }
 
     pub(crate) async fn enter(mut request: Request) -> Result<(Self, Lease)> {
@@ -69,8 +71,7 @@ impl Entry {
         Ok((Self(Some(locked)), lease))
     }
 
-    /// Polls the body while the lease holds, then drops it, then releases. A value that is no error
-    /// starts the cooldown.
+    /// Polls the body while the lease holds, then drops it, then releases.
     pub async fn run<F: Future>(
         &mut self,
         mut body: Pin<&mut Option<F>>,
@@ -85,7 +86,7 @@ impl Entry {
         held.keeper.iter_mut().for_each(Keeper::run);
         let result = held.watch(body.as_mut()).await;
         held.frame.scope(|| body.set(None));
-        held.cool_down(&result, is_error);
+        held.body_ended(&result, is_error);
         // `max_hold` stops a body. It does not void the work of one that finished under its lease.
         let mut verdict = held.lease.check(Check::Unbroken);
         if let Some(released) = OptionFuture::from(held.keeper.take().map(release)).await {
@@ -115,11 +116,12 @@ impl Locked {
             lease = lease.covering(frame.inherited(), keeper.as_ref());
         }
         let cooldown_ms = u32::try_from(millis(request.cooldown)).unwrap_or(u32::MAX);
-        Ok(Self { lease, frame, keeper, cooldown_ms, on_loss: request.policy.on_loss })
+        let Policy { lock_delay, on_loss, .. } = request.policy;
+        Ok(Self { lease, frame, keeper, delay: Delay::new(lock_delay), cooldown_ms, on_loss })
     }
 
     fn watch<F: Future>(
-        &self,
+        &mut self,
         mut body: Pin<&mut Option<F>>,
     ) -> impl Future<Output = Result<F::Output>> {
         let to_go_on = if self.on_loss == OnLoss::Cancel { Check::Held } else { Check::InTime };
@@ -127,14 +129,16 @@ impl Locked {
         let mut check = Check::Held;
         // Only a body that waits needs to be woken by a loss.
         let mut alarm = None;
+        let Self { lease, frame, delay, .. } = self;
+        let lease = &*lease;
         poll_fn(move |cx| {
-            self.lease.check(std::mem::replace(&mut check, to_go_on))?;
+            lease.check(std::mem::replace(&mut check, to_go_on))?;
             if let Some(body) = body.as_mut().as_pin_mut()
-                && let Poll::Ready(value) = self.frame.scope(|| body.poll(cx))
+                && let Poll::Ready(value) = frame.scope(|| delay.poll(cx, |cx| body.poll(cx)))
             {
                 return Poll::Ready(Ok(value));
             }
-            ready!(alarm.get_or_insert_with(|| self.lease.until_fails(to_go_on)).as_mut().poll(cx));
+            ready!(alarm.get_or_insert_with(|| lease.until_fails(to_go_on)).as_mut().poll(cx));
             // What ends a lease is final, so the check at the top now fails.
             alarm = None;
             cx.waker().wake_by_ref();
@@ -142,11 +146,24 @@ impl Locked {
         })
     }
 
-    pub(super) fn cool_down<T>(&self, result: &Result<T>, is_error: impl FnOnce(&T) -> bool) {
-        let cooldown = Duration::from_millis(self.cooldown_ms.into());
-        if !cooldown.is_zero() && result.as_ref().is_ok_and(|value| !is_error(value)) {
-            self.frame.inherited().for_each(|(key, lease)| lease.hold().keep(Some(key), cooldown));
-            self.keeper.iter().for_each(|keeper| keeper.hold().keep(None, cooldown));
+    /// Starts the cooldown after a success, or any lock delay that is due.
+    pub(super) fn body_ended<T>(&mut self, result: &Result<T>, is_error: impl FnOnce(&T) -> bool) {
+        let span = match result.as_ref().map(is_error) {
+            Ok(false) => {
+                self.delay.succeeded();
+                Duration::from_millis(self.cooldown_ms.into())
+            }
+            Ok(true) => self.delay.failed(),
+            Err(_) => self.delay.stopped(),
+        };
+        self.keep_keys(span);
+    }
+
+    /// Keeps others out of this call's keys for `span` from now, the inherited ones too.
+    fn keep_keys(&self, span: Duration) {
+        if !span.is_zero() {
+            self.frame.inherited().for_each(|(key, lease)| lease.hold().keep(Some(key), span));
+            self.keeper.iter().for_each(|keeper| keeper.hold().keep(None, span));
         }
     }
 
@@ -158,6 +175,14 @@ impl Locked {
             (Ok(value), _) => Outcome::Done(value),
             (Err(error), _) => Outcome::Failed(error),
         }
+    }
+}
+
+/// The body was cancelled, or has panicked.
+impl Drop for Locked {
+    fn drop(&mut self) {
+        let delay = self.delay.stopped();
+        self.keep_keys(delay);
     }
 }
 

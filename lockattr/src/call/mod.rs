@@ -4,11 +4,12 @@
 //! `acquire` bids for the rest: through `several` for all of many, or `segments` for any one. `entry`
 //! then polls the body for as long as the lease holds, drops it, and releases. `blocking` and
 //! `finishing` are the two other ways to run a body, and `detach` moves a hold to another process.
-//! `deadlock` ends a wait that is part of a cycle.
+//! `delay` keeps the keys of a body that ends abruptly, and `deadlock` ends a wait that is part of a cycle.
 
 mod acquire;
 mod blocking;
 pub(crate) mod deadlock;
+mod delay;
 mod detach;
 mod entry;
 mod finishing;

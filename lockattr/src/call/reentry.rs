@@ -160,7 +160,8 @@ impl Source<'_> {
 fn refuse_sharing(request: &Request, lease: &Lease) -> Result<()> {
     let (wanted, held) = (request.policy.limit, lease.hold().policy().limit);
     let cause = if !request.is_reentrant {
-        "a caller holds it, and `reentrant` is off"
+        "a caller holds it, and `reentrant` is off, as it is by default on a `blocking` call: \
+         set `reentrant = true` if this call is always nested, and never a job that its thread has stolen"
     } else if wanted < held && held == Limit::READ {
         "a caller holds it for reading, which this call would have to exclude"
     } else if wanted < held && wanted == Limit::EXCLUSIVE {

@@ -36,7 +36,8 @@ pub(crate) struct Options {
     pub(crate) cooldown: Duration,
     pub(crate) read: bool,
     pub(crate) batched: bool,
-    pub(crate) reentrant: bool,
+    /// By default it is on, unless the call blocks its thread.
+    pub(crate) reentrant: Option<bool>,
     pub(crate) permits: Option<u32>,
     pub(crate) segments: Option<Vec<u32>>,
     /// Its `ttl` and `limit` are filled in last.
@@ -119,6 +120,7 @@ impl Options {
             limit: Limit::EXCLUSIVE,
             min_hold: Duration::ZERO,
             max_hold: None,
+            lock_delay: None,
             renew: true,
             on_loss: OnLoss::Cancel,
             release_in_background: false,
@@ -132,7 +134,7 @@ impl Options {
             cooldown: Duration::ZERO,
             read: false,
             batched: false,
-            reentrant: true,
+            reentrant: None,
             permits: None,
             segments: None,
             policy,
@@ -153,13 +155,18 @@ impl Options {
 
     fn validate(&self, core: &Core) -> Result<impl FnOnce(Arc<Core>) -> Request + use<>> {
         let began = Instant::now();
-        let policy = Policy {
+        let mut policy = Policy {
             ttl: self.ttl.unwrap_or(core.defaults.ttl),
             limit: self.limit()?,
             ..self.policy
         };
         check_times(&policy, self.retry)?;
         check_span("`cooldown`", self.cooldown)?;
+        check_span("`lock_delay`", policy.lock_delay.unwrap_or_default())?;
+        if policy.limit == Limit::READ {
+            // A reader has no write on its way.
+            policy.lock_delay = Some(Duration::ZERO);
+        }
         let (keys, segments) = self.full_keys(core)?;
         core.backend().admit(policy.limit)?;
         #[cfg(feature = "testing")]
@@ -179,7 +186,7 @@ impl Options {
             && keys.len() == 1
             && segments.is_empty();
         let (label, retry, cooldown) = (self.label.clone(), self.retry, self.cooldown);
-        let is_reentrant = self.reentrant;
+        let is_reentrant = self.reentrant.unwrap_or(true);
         Ok(move |core| Request {
             core,
             keys,

@@ -9,6 +9,7 @@
 //! builds the library over another one.
 
 mod apart;
+mod detector;
 mod exit;
 mod fork;
 mod offload;
@@ -26,6 +27,7 @@ use tokio::runtime::Handle;
 use crate::types::error::{LockError, Result};
 use crate::types::token::Identity;
 pub(crate) use apart::Apart;
+pub(crate) use detector::WakeDetector;
 pub(crate) use exit::{ExitDelay, await_loose_releases, note_runtime};
 pub(crate) use fork::{PerProcess, Process};
 pub(crate) use offload::{report, shielded, wake};

@@ -29,6 +29,7 @@ pub(crate) struct Hold {
     watchdog: Arc<Watchdog>,
     /// Of the policy, what a call needs before it has checked the lease. A forked child may not take the mutex.
     pub(crate) on_loss: OnLoss,
+    pub(crate) lock_delay: Option<Duration>,
     pub(crate) releases_in_background: bool,
     /// Under one mutex, so that two threads' moves in the schedule keep their order.
     inner: Mutex<(State, Booking)>,
@@ -58,6 +59,7 @@ impl Hold {
         Arc::new(Self {
             watchdog: watchdog.clone(),
             on_loss: policy.on_loss,
+            lock_delay: policy.lock_delay,
             releases_in_background: policy.release_in_background,
             inner,
             changed: Notify::new(),

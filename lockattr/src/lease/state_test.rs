@@ -39,6 +39,7 @@ pub(super) const PLAIN: Policy = Policy {
     limit: Limit::EXCLUSIVE,
     min_hold: Duration::ZERO,
     max_hold: None,
+    lock_delay: None,
     renew: true,
     on_loss: OnLoss::Cancel,
     release_in_background: false,

@@ -37,6 +37,7 @@ pub(crate) struct Policy {
     pub(crate) limit: Limit,
     pub(crate) min_hold: Duration,
     pub(crate) max_hold: Option<Duration>,
+    pub(crate) lock_delay: Option<Duration>,
     pub(crate) renew: bool,
     pub(crate) on_loss: OnLoss,
     pub(crate) release_in_background: bool,
