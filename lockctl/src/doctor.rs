@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use lockattr::{Client, LockError};
 use serde_json::json;
 
-use crate::text::{escape_controls, table};
+use crate::text::{escape_controls, in_full, table};
 use crate::{Answer, blockers};
 
 #[derive(Clone, Copy, PartialEq)]
@@ -41,19 +41,22 @@ pub async fn examine(client: &Client) -> Answer {
         // With no prefix, `ping` passes a user that may not touch its key.
         (Ok(()), Err(error)) => {
             let text = format!(
-                "it logs in, but its rights are not checked: give the services' --prefix ({error})"
+                "it logs in, but its rights are not checked: give the services' --prefix ({})",
+                in_full(error)
             );
             vec![finding(Level::Warning, "ping", text)]
         }
-        (Err(error), _) => vec![finding(Level::Failure, "ping", error.to_string())],
+        (Err(error), _) => vec![finding(Level::Failure, "ping", in_full(error))],
     };
     match lockattr::__tool::describe(client).await {
         Ok(servers) => {
             servers.iter().for_each(|(name, settings)| findings.extend(server(name, settings)))
         }
-        Err(error) => {
-            findings.push(finding(Level::Warning, "server", format!("{UNKNOWN}: {error}")))
-        }
+        Err(error) => findings.push(finding(
+            Level::Warning,
+            "server",
+            format!("{UNKNOWN}: {}", in_full(error)),
+        )),
     }
     // A server that cannot be asked has been reported above.
     for blocker in lockattr::__tool::blockers(client).await.unwrap_or_default() {

@@ -37,3 +37,8 @@ pub fn escape_controls(text: &str) -> String {
         escaped
     })
 }
+
+/// The error with its sources, which name the holder and the server.
+pub fn in_full(error: lockattr::LockError) -> String {
+    format!("{:#}", anyhow::Error::new(error))
+}

@@ -28,7 +28,7 @@ use crate::types::telemetry::Site;
 /// | `postgres://[user:password@]host[:port]/database[?sslmode=require]`, as libpq reads it | `postgres` |
 /// | `rediss://`, `rediss+sentinel://`, `rediss+cluster://` | also `tls` |
 ///
-/// A Redis URL's query also takes `prefix`, `replicas`, `protocol=resp2`, `sentinel_user`, `sentinel_pass`,
+/// A Redis URL's query also takes `prefix`, `replicas`, `eviction=allow`, `protocol=resp2`, `sentinel_user`, `sentinel_pass`,
 /// `tls_server_name` and `ssl_cert_reqs=none`. A call on the builder wins over the URL.
 ///
 /// # After `fork`
@@ -101,7 +101,7 @@ impl Client {
         ClientBuilder::new(urls, true)
     }
 
-    /// A lock on one key. The key is a real Redis key, so no data may live there.
+    /// A lock on one key.
     pub fn lock(&self, key: impl AsRef<str>) -> Lock {
         self.lock_all([key])
     }
@@ -132,7 +132,7 @@ impl Client {
     /// `Unavailable` or `Config`.
     pub async fn ping(&self) -> Result<(), LockError> {
         let backend = self.ready_core()?.backend();
-        retry::once(|| backend.clone().ping()).await
+        retry::once(|| backend.clone().ping()).await.map_err(call::in_call_tree)
     }
 
     /// Waits for bodies with `on_cancel = "finish"`, and for the releases that are under way or being
@@ -164,7 +164,7 @@ impl Client {
         let full = core.prefix().full(key)?;
         let info = retry::once(|| core.backend().inspect(&full))
             .await
-            .map_err(|error| error.for_key(key))?;
+            .map_err(|error| call::in_call_tree(error.for_key(key)))?;
         Ok(info.map(|info| LockInfo { key: key.into(), ..info }))
     }
 
@@ -174,7 +174,7 @@ impl Client {
     ///
     /// `Unavailable` or `Config`.
     pub async fn list(&self) -> Result<Vec<LockInfo>, LockError> {
-        self.list_some("", |_| true).await
+        self.list_some("", |_| true).await.map_err(call::in_call_tree)
     }
 
     pub(super) async fn list_some(
@@ -240,7 +240,7 @@ impl Client {
             }
             core.backend().force_release(&full, only).await
         };
-        let released = forcing.await.map_err(|error| error.for_key(key))?;
+        let released = forcing.await.map_err(|error| error.for_key(key).after_start())?;
         if released {
             let key = core.prefix().shown(&full).map(str::to_owned);
             env::report(move || tracing::warn!(key, "lock released by force"));

@@ -35,8 +35,10 @@ struct Asking {
     answer: Mutex<Option<Shared<BoxFuture<'static, Result<Credentials>>>>>,
 }
 
+const FAILED: &str = "the credentials provider failed";
+
 fn failure(cause: impl std::fmt::Display) -> LockError {
-    LockError::unavailable(format!("the credentials provider failed: {cause}"))
+    LockError::unavailable(format!("{FAILED}: {cause}"))
 }
 
 impl Provider {
@@ -66,7 +68,7 @@ impl Provider {
         thread.run(async move { tokio::time::timeout(GIVE_UP, supply()).await }).map(|outcome| {
             match outcome {
                 Some(Ok(Ok((user, password)))) => Ok(Credentials { user, password }),
-                Some(Ok(Err(error))) => Err(failure(&error).caused_by(error)),
+                Some(Ok(Err(error))) => Err(LockError::unavailable(FAILED).caused_by(error)),
                 Some(Err(_)) => Err(failure("it did not answer")),
                 None => Err(failure("it panicked")),
             }

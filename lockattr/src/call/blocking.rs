@@ -17,7 +17,7 @@ pub(crate) fn block_on<T: Send + 'static>(
 impl Entry {
     /// The body cannot be stopped, so `max_hold` releases under it, as under a guard.
     pub fn run_blocking<T>(self, body: impl FnOnce() -> T, is_error: fn(&T) -> bool) -> Outcome<T> {
-        let Some(mut held) = self.0 else { return Outcome::Done(body()) };
+        let Some(mut held) = self.0 else { return Outcome::Done(Frame::unlocked().scope(body)) };
         held.keeper.iter().for_each(|keeper| keeper.hold().note_span());
         let result = held.lease.check(Check::Held).map(|()| {
             held.delay.start();

@@ -79,7 +79,7 @@ impl Entry {
     ) -> Outcome<F::Output> {
         let Some(held) = &mut self.0 else {
             return match body.as_pin_mut() {
-                Some(body) => Outcome::Done(body.await),
+                Some(body) => Outcome::Done(Frame::carry(Some(Frame::unlocked()), body).await),
                 None => Outcome::Failed(LockError::invalid("there is no body to run")),
             };
         };

@@ -33,7 +33,7 @@ impl Entry {
         let listed = self.0.as_ref().map(|locked| list(&locked.lease));
         // Dropped in this order, even if the task is never polled.
         let parts = (body, self, caller.as_deref().map(Frame::retain_all), listed);
-        // A call that takes no lock has no frame of its own, and is still inside its caller's.
+        // A call that takes no lock makes its frame only as it runs, inside its caller's.
         let running = Frame::carry(caller, async move {
             let (body, entry, callers, _listed) = { parts };
             let _callers = callers;

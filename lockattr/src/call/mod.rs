@@ -33,6 +33,7 @@ use std::time::Duration;
 
 use crate::backend::Backend;
 use crate::lease::Watchdog;
+use crate::types::error::LockError;
 use crate::types::key::Prefix;
 use crate::types::token::Mint;
 pub(crate) use acquire::acquire_alone;
@@ -50,6 +51,11 @@ const UNPOLLED: Duration = Duration::from_secs(1);
 /// How often a call looks whether those ahead of it are still polled. With `UNPOLLED`, it stays
 /// within the 2 s that the guarantees allow.
 const LOOK_AGAIN: Duration = Duration::from_millis(300);
+
+/// Marks an error that is raised inside a locked body, whose work a retry would repeat.
+pub(crate) fn in_call_tree(error: LockError) -> LockError {
+    if reentry::Frame::current().is_some() { error.after_start() } else { error }
+}
 
 /// What the calls of one client share.
 pub(crate) struct Core {

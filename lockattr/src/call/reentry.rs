@@ -71,6 +71,11 @@ impl Frame {
         Arc::new(Self { parent, own, gates: OnceLock::new(), shares: shares.into() })
     }
 
+    /// For a call with `when = false`. It has no key, but the calls in its body are nested.
+    pub(super) fn unlocked() -> Arc<Self> {
+        Self::new(Self::current(), None, Vec::new())
+    }
+
     pub(super) fn scope<T>(self: &Arc<Self>, poll: impl FnOnce() -> T) -> T {
         CURRENT.sync_scope((self.clone(), task::try_id()), poll)
     }

@@ -6,6 +6,7 @@ use std::time::Duration;
 use tokio::time::Instant;
 
 use super::Core;
+use super::in_call_tree;
 use crate::backend::Bid;
 use crate::env;
 use crate::lease::{Keeper, Lease};
@@ -109,7 +110,7 @@ impl Request {
 fn refused(site: Site, error: LockError, waited: Duration) -> LockError {
     let told = error.clone();
     env::report(move || site.refused(&told, waited));
-    error
+    in_call_tree(error)
 }
 
 impl Options {

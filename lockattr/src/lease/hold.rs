@@ -156,7 +156,7 @@ impl Hold {
 
     pub(super) fn error(&self, Fault(key, error): Fault) -> LockError {
         let prefix = self.watchdog.prefix();
-        prefix.mark(error.for_key(prefix.short(&key)))
+        prefix.mark(error.for_key(prefix.short(&key))).after_start()
     }
 
     /// A step that needs the hold to pass `check`.

@@ -293,15 +293,10 @@ impl State {
             }
             Loss::Overran => self.too_long(),
             Loss::Expired if self.is_renewed => {
-                let trouble = self
-                    .trouble
-                    .as_ref()
-                    .map(|error| format!(" ({})", error.cause()))
-                    .unwrap_or_default();
-                self.lost(
-                    0,
-                    format!("no renewal was confirmed within the `ttl` of {ttl:?}{trouble}"),
-                )
+                let cause = format!("no renewal was confirmed within the `ttl` of {ttl:?}");
+                let Fault(key, error) = self.lost(0, cause);
+                let trouble = self.trouble.iter().map(LockError::explanation);
+                Fault(key, trouble.fold(error, LockError::privately))
             }
             Loss::Expired => {
                 self.lost(0, format!("its `ttl` of {ttl:?} passed, and `renew` is off"))

@@ -242,7 +242,7 @@ impl Lease {
             // Where each key has its own counter, the lower ones must be lifted past this token.
             draw(&self.holds().cloned().collect::<Vec<_>>())
                 .await
-                .map_err(|error| error.for_key(self.key()))?;
+                .map_err(|error| self.failed(error))?;
         }
         self.check(Check::Held).map(|()| highest)
     }
@@ -250,7 +250,7 @@ impl Lease {
     async fn prove(&self) -> Result<String> {
         self.check(Check::Held)?;
         let admitted = retry::once(|| self.hold.watchdog().backend().queries().admit_proof()).await;
-        admitted.map_err(|error| error.for_key(self.key()))?;
+        admitted.map_err(|error| self.failed(error))?;
         // Once this has succeeded, every hold has its token.
         try_join_all(self.holds().map(|hold| self.fence_of(hold))).await?;
         let fence = |hold: &Hold| hold.fence().get().copied().unwrap_or_default();
@@ -261,7 +261,11 @@ impl Lease {
     /// A hold draws one token, for all its keys and all the calls that share it.
     async fn fence_of(&self, hold: &Arc<Hold>) -> Result<i64> {
         let fence = hold.fence().get_or_try_init(|| draw(std::slice::from_ref(hold))).await;
-        fence.copied().map_err(|error| error.for_key(self.key()))
+        fence.copied().map_err(|error| self.failed(error))
+    }
+
+    fn failed(&self, error: LockError) -> LockError {
+        error.for_key(self.key()).after_start()
     }
 
     fn keys_and_holds(&self) -> impl Iterator<Item = (&Key, &Arc<Hold>)> {

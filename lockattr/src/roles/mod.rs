@@ -178,7 +178,9 @@ async fn persist<T, F: Future<Output = Result<T>>>(request: impl Fn() -> F) -> R
         };
         if failures == 0 {
             let message = "a role or a watch cannot reach the store, and keeps trying";
-            env::report(move || tracing::warn!(template = "(role)", %error, "{message}"));
+            env::report(
+                move || tracing::warn!(template = "(role)", error = %error.logged(), "{message}"),
+            );
         }
         failures = failures.saturating_add(1);
         sleep(back_off(failures, LONGEST_DIAL_PAUSE)).await;

@@ -34,7 +34,11 @@ pub enum ErrorKind {
     HeldTooLong,
 }
 
-/// A failed call. The message names the key and the cause, and never a password.
+/// A failed call.
+///
+/// Its `Display` says what happened to which key, and is safe to show to a caller. Who holds the lock,
+/// a server's address and the server's own words are in [`source`](Error::source), and in `Debug`. No
+/// part of it has a password.
 ///
 /// ```
 /// use lockattr::{ErrorKind, LockError};
@@ -49,14 +53,26 @@ pub struct LockError(Arc<Details>);
 struct Details {
     kind: ErrorKind,
     key: Option<String>,
+    /// It is safe to show to anyone.
     cause: String,
     cycle: Option<Box<[String]>>,
     holder: Option<Holder>,
     retry_after: Option<Duration>,
-    /// It is never changed, so a panic cannot leave it half-written.
-    source: Option<Arc<AssertUnwindSafe<Box<dyn Error + Send + Sync>>>>,
+    source: Option<Source>,
     in_doubt: bool,
     is_key_hidden: bool,
+    /// Work that a retry would repeat has begun.
+    is_after_start: bool,
+}
+
+/// It is never changed, so a panic cannot leave it half-written.
+type Source = Arc<AssertUnwindSafe<Box<dyn Error + Send + Sync>>>;
+
+/// A part of an error that is only for logs.
+#[derive(Debug)]
+struct Private {
+    text: String,
+    source: Option<Source>,
 }
 
 pub(crate) type Result<T, E = LockError> = std::result::Result<T, E>;
@@ -66,6 +82,16 @@ impl LockError {
     #[must_use]
     pub fn kind(&self) -> ErrorKind {
         self.0.kind
+    }
+
+    /// Whether the whole call can be made again with no work done twice: this is `Busy` or `Unavailable`,
+    /// and no locked body had started in the call tree.
+    ///
+    /// It is false for a nested call's error, since the body around it may have charged a card. So it is
+    /// for an error from a [`Lease`](crate::Lease), a [`Guard`](crate::Guard) or a forced release.
+    #[must_use]
+    pub fn is_retryable(&self) -> bool {
+        matches!(self.kind(), ErrorKind::Busy | ErrorKind::Unavailable) && !self.0.is_after_start
     }
 
     /// The key concerned, without the client's prefix.
@@ -106,6 +132,7 @@ impl LockError {
             source: None,
             in_doubt: false,
             is_key_hidden: false,
+            is_after_start: false,
         }))
     }
 
@@ -131,6 +158,12 @@ impl LockError {
         self.0.in_doubt
     }
 
+    /// Marks an error that a caller must not answer by starting again.
+    pub(crate) fn after_start(mut self) -> Self {
+        Arc::make_mut(&mut self.0).is_after_start = true;
+        self
+    }
+
     pub(super) fn hidden_from_events(mut self) -> Self {
         Arc::make_mut(&mut self.0).is_key_hidden = true;
         self
@@ -148,6 +181,23 @@ impl LockError {
     pub(crate) fn caused_by(mut self, source: Box<dyn Error + Send + Sync>) -> Self {
         Arc::make_mut(&mut self.0).source = Some(Arc::new(AssertUnwindSafe(source)));
         self
+    }
+
+    /// Adds what must not reach a service's callers, such as an address, ahead of the source so far.
+    pub(crate) fn privately(self, text: impl fmt::Display) -> Self {
+        let private = Private { text: text.to_string(), source: self.0.source.clone() };
+        self.caused_by(Box::new(private))
+    }
+
+    /// One error for the failures of several servers. `None` if there are none.
+    pub(crate) fn of_several<'a>(failures: impl Iterator<Item = &'a Self>) -> Option<Self> {
+        let failures: Vec<_> = failures.collect();
+        let gravest = failures.iter().max_by_key(|error| error.kind() == ErrorKind::Config)?;
+        if failures.len() == 1 {
+            return Some(gravest.retold());
+        }
+        let all: Vec<_> = failures.iter().map(|error| error.explanation()).collect();
+        Some(Self::new(gravest.kind(), &gravest.0.cause).privately(all.join("; ")))
     }
 
     /// The same failure, for a caller whose own request it was not.
@@ -174,11 +224,9 @@ impl LockError {
     /// `Busy` for a call that tolerates `wanted` holders.
     pub(crate) fn held_by(holder: Holder, wanted: Limit, waited: Option<Duration>) -> Self {
         let mut error = match holder.time_left().filter(|_| holder.has_ended()) {
-            Some(left) => Self::refused(
-                format_args!("kept for {left:.1?} more by {holder:#}, whose work has ended"),
-                waited,
-            ),
-            None => Self::busy(&holder, waited),
+            Some(left) => Self::refused(format_args!("kept for {left:.1?} more"), waited)
+                .privately(format_args!("by {holder:#}, whose work has ended")),
+            None => Self::busy("another caller", waited).privately(&holder),
         };
         let details = Arc::make_mut(&mut error.0);
         // One reader that leaves makes no room, nor does one permit for a stricter call.
@@ -194,7 +242,7 @@ impl LockError {
     }
 
     pub(crate) fn in_cycle(keys: Vec<String>, holder: Option<Holder>, story: &str) -> Self {
-        let mut error = Self::new(ErrorKind::Busy, format!("{CYCLE}: {story}"));
+        let mut error = Self::new(ErrorKind::Busy, CYCLE).privately(story);
         let details = Arc::make_mut(&mut error.0);
         (details.key, details.cycle) = (keys.first().cloned(), Some(keys.into()));
         details.holder = holder;
@@ -223,6 +271,33 @@ impl LockError {
     pub(crate) fn cause(&self) -> &str {
         &self.0.cause
     }
+
+    /// The cause with its sources, for a log.
+    pub(crate) fn explanation(&self) -> String {
+        self.with_sources(self.cause().to_owned())
+    }
+
+    /// The whole message with its sources, for a log.
+    pub(crate) fn logged(&self) -> String {
+        self.with_sources(self.to_string())
+    }
+
+    fn with_sources(&self, start: String) -> String {
+        let sources = std::iter::successors(self.source(), |source| (*source).source());
+        sources.fold(start, |text, source| format!("{text}: {source}"))
+    }
+}
+
+impl fmt::Display for Private {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.text)
+    }
+}
+
+impl Error for Private {
+    fn source(&self) -> Option<&(dyn Error + 'static)> {
+        self.source.as_deref().map(|source| &*source.0 as _)
+    }
 }
 
 impl fmt::Display for LockError {
@@ -249,7 +324,7 @@ impl fmt::Display for LockError {
 
 impl fmt::Debug for LockError {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{:?}({self})", self.kind())
+        write!(f, "{:?}({})", self.kind(), self.logged())
     }
 }
 

@@ -48,12 +48,12 @@ impl Site {
 
     pub(crate) fn warn(&self, message: &str, error: &LockError) {
         let error = error.shown();
-        tracing::warn!(key = error.key(), template = self.template, %error, "{message}");
+        tracing::warn!(key = error.key(), template = self.template, error = %error.logged(), "{message}");
     }
 
     pub(crate) fn lost(&self, label: Option<&str>, error: &LockError) {
         let error = error.shown();
-        tracing::warn!(key = error.key(), template = self.template, label, %error, "lock lost");
+        tracing::warn!(key = error.key(), template = self.template, label, error = %error.logged(), "lock lost");
     }
 
     pub(crate) fn unfinished(&self, key: Option<&str>) {
@@ -71,7 +71,7 @@ impl Site {
 
     pub(crate) fn refused(&self, error: &LockError, waited: Duration) {
         let error = error.shown();
-        tracing::debug!(key = error.key(), template = self.template, ?waited, %error, "lock not acquired");
+        tracing::debug!(key = error.key(), template = self.template, ?waited, error = %error.logged(), "lock not acquired");
         record!(metrics => {
             metrics::histogram!("lockattr_wait_seconds", "key" => self.template).record(waited);
             metrics::counter!("lockattr_outcomes_total", "key" => self.template, "outcome" => outcome(Some(error.kind())))

@@ -24,6 +24,7 @@ use nix::sys::signal::Signal;
 use tokio::time::sleep;
 
 use crate::duration;
+use crate::text::in_full;
 pub use group::guard;
 use group::{End, Group};
 use signals::Signals;
@@ -92,8 +93,8 @@ impl Job {
         };
         let end = match taken {
             Ok(Ok((guard, fence))) => Ok(self.run_under(guard, fence, signals).await),
-            Ok(Err(error)) if error.kind() == ErrorKind::Busy => Ok(complain(BUSY, error)),
-            Ok(Err(error)) if error.kind() == ErrorKind::Lost => Ok(complain(LOST, error)),
+            Ok(Err(error)) if error.kind() == ErrorKind::Busy => Ok(complain(BUSY, in_full(error))),
+            Ok(Err(error)) if error.kind() == ErrorKind::Lost => Ok(complain(LOST, in_full(error))),
             Ok(Err(error)) => Err(error),
             Err(signal) => Ok(End::Killed(signal as i32)),
         };
@@ -164,9 +165,9 @@ impl Job {
             None => guard.release().await,
         };
         match released {
-            Err(error) if error.kind() == ErrorKind::Lost => complain(LOST, error),
+            Err(error) if error.kind() == ErrorKind::Lost => complain(LOST, in_full(error)),
             Err(error) if cooldown.is_some() => {
-                complain(0, format_args!("the cooldown is unconfirmed: {error}"))
+                complain(0, format_args!("the cooldown is unconfirmed: {}", in_full(error)))
             }
             _ => end,
         }
@@ -178,7 +179,7 @@ impl Job {
         group.stop(spare.min(self.ttl / 4).min(GRACE)).await;
         drop(group);
         let (status, why) = match guard.release().await {
-            Err(error) if error.kind() == ErrorKind::Lost => (LOST, error.to_string()),
+            Err(error) if error.kind() == ErrorKind::Lost => (LOST, in_full(error)),
             _ => (status, why),
         };
         complain(status, format_args!("{why}; the command was stopped"))

@@ -93,7 +93,7 @@ impl Connection {
                         break notice.message().into();
                     }
                     Some(Ok(_)) => {}
-                    Some(Err(error)) => break failure(error).cause().into(),
+                    Some(Err(error)) => break failure(error).explanation(),
                     None => break "the connection closed".into(),
                 }
             }
@@ -252,9 +252,7 @@ async fn read_committed<T>(
 }
 
 fn naming<T>(server: &Server, outcome: Result<T>) -> Result<T> {
-    outcome.map_err(|error| {
-        error.reworded(error.kind(), format!("{}: {}", server.name(), error.cause()))
-    })
+    outcome.map_err(|error| error.privately(server.name()))
 }
 
 /// After an error the driver may have ended, so the connection must be dropped.
@@ -265,6 +263,6 @@ async fn drive<T>(
     tokio::select! {
         biased;
         outcome = work => outcome.map_err(failure),
-        cause = driver => Err(LockError::unavailable(cause)),
+        cause = driver => Err(LockError::unavailable("the connection ended").privately(cause)),
     }
 }

@@ -183,20 +183,14 @@ struct Session {
 impl Session {
     /// On the first host that is writable, since that is where locks are taken.
     async fn open(server: &Server) -> Result<Self> {
-        let (mut kind, mut causes) = (ErrorKind::Unavailable, Vec::new());
+        let mut failures = Vec::new();
         for host in 0..server.dialer.hosts() {
             match Self::open_at(server, host).await {
                 Ok(session) => return Ok(session),
-                Err(error) => {
-                    if error.kind() == ErrorKind::Config {
-                        kind = ErrorKind::Config;
-                    }
-                    let name = server.dialer.name(host);
-                    causes.push(format!("cannot use {name}: {}", error.cause()));
-                }
+                Err(error) => failures.push(error.privately(server.dialer.name(host))),
             }
         }
-        Err(LockError::new(kind, causes.join("; ")))
+        Err(LockError::of_several(failures.iter()).unwrap_or_else(|| ErrorKind::Config.into()))
     }
 
     async fn open_at(server: &Server, host: usize) -> Result<Self> {

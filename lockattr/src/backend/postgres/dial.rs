@@ -174,14 +174,13 @@ impl Dialer {
         let dialed =
             start_up(&plain, Box::new(stream), self.tls()?, name).await.map_err(|second| {
                 let second = refused(second, &plain);
-                if second.cause() == error.cause() {
+                if second.explanation() == error.explanation() {
                     return second;
                 }
-                let causes = format!("{}; and without TLS: {}", error.cause(), second.cause());
-                second.reworded(second.kind(), causes)
+                second.privately(format_args!("{}; and without TLS", error.explanation()))
             })?;
         if !self.has_fallen_back.swap(true, Relaxed) {
-            let cause = error.cause().to_owned();
+            let cause = error.explanation();
             let advice = "the connection to PostgreSQL is not encrypted, which `sslmode=require` would forbid";
             env::report(move || tracing::warn!(cause, "{advice}"));
         }

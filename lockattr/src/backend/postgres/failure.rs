@@ -7,14 +7,14 @@ use tokio_postgres::config::SslNegotiation;
 use tokio_postgres::error::SqlState;
 
 use crate::backend::tls;
-use crate::types::error::LockError;
+use crate::types::error::{ErrorKind, LockError};
 
 const ADVICE: &str = "have the database's owner run `lockattr::postgres::SCHEMA`, which `lockctl schema` prints, \
     if that is yet to be done, and grant this role USAGE on the schema and SELECT, INSERT, UPDATE, DELETE on its tables";
 
 /// No socket could be opened.
 pub(super) fn unreachable(error: std::io::Error) -> LockError {
-    LockError::unavailable(format!("error connecting to server: {error}")).caused_by(error.into())
+    LockError::unavailable("cannot connect to the server").caused_by(error.into())
 }
 
 /// Why TLS itself failed, if it did.
@@ -25,13 +25,13 @@ pub(super) fn of_tls(error: &tokio_postgres::Error) -> Option<&rustls::Error> {
 /// The log-in with this `config` failed.
 pub(super) fn refused(error: tokio_postgres::Error, config: &Config) -> LockError {
     if let Some(cause) = of_tls(&error) {
-        let text = format!("the TLS handshake failed: {cause}{}", tls::cure(cause));
+        let text = format!("the TLS handshake failed{}", tls::cure(cause));
         return error.into_source().into_iter().fold(LockError::config(text), LockError::caused_by);
     }
     let Some(refusal) = error.as_db_error() else {
         let failure = failure(error);
         let is_direct = config.get_ssl_negotiation() == SslNegotiation::Direct;
-        if !(is_direct && failure.cause().contains("TLS handshake")) {
+        if !(is_direct && failure.explanation().contains("TLS handshake")) {
             return failure;
         }
         // An older server hangs up, but so does one that is going down.
@@ -51,11 +51,11 @@ pub(super) fn refused(error: tokio_postgres::Error, config: &Config) -> LockErro
     // PgBouncer has one code for everything.
     if message.contains("unsupported startup parameter") || message.contains("unsupported options")
     {
-        LockError::config(format!(
-            "{message}; take it out of the URL's `options`, or list it in the pooler's `ignore_startup_parameters`"
-        ))
+        let cause = "the pooler refused a setting: take it out of the URL's `options`, or list it in the pooler's `ignore_startup_parameters`";
+        LockError::config(cause).privately(message)
     } else if is_about_a_setting && config.get_options().is_some() {
-        LockError::config(format!("{message}; take it out of the URL's `options`"))
+        LockError::config("the server refused a setting: take it out of the URL's `options`")
+            .privately(message)
     } else {
         failure(error)
     }
@@ -77,8 +77,9 @@ pub(super) fn failure(error: tokio_postgres::Error) -> LockError {
                 "password missing: put it in the URL, since PGPASSWORD and .pgpass are not read",
             );
         }
-        let failure =
-            if is_ours { LockError::config(cause) } else { LockError::unavailable(cause) };
+        let kind = if is_ours { ErrorKind::Config } else { ErrorKind::Unavailable };
+        // The driver's own words are fixed texts, and the rest is in its source.
+        let failure = LockError::new(kind, error.to_string());
         return error.into_source().into_iter().fold(failure, LockError::caused_by);
     };
     let (code, message) = (refusal.code(), refusal.message());
@@ -86,11 +87,12 @@ pub(super) fn failure(error: tokio_postgres::Error) -> LockError {
     let is_log_in = code.code().starts_with("28")
         || message.contains("authentication failed")
         || message.starts_with("no such ");
-    if *code == SqlState::INSUFFICIENT_PRIVILEGE {
-        LockError::config(format!("{message}; {ADVICE}"))
+    let failure = if *code == SqlState::INSUFFICIENT_PRIVILEGE {
+        LockError::config(format!("the role lacks a privilege: {ADVICE}"))
     } else if is_log_in || *code == SqlState::INVALID_CATALOG_NAME {
-        LockError::config(message)
+        LockError::config("the server refused the user, the password or the database")
     } else {
-        LockError::unavailable(message)
-    }
+        LockError::unavailable("the server answered with an error")
+    };
+    failure.privately(message)
 }

@@ -24,24 +24,16 @@ pub(super) async fn connect(server: &Arc<Server>, overdue: impl Fn(LogIn)) -> Re
             Err(_) => {
                 overdue(log_in);
                 let late = LockError::unavailable(format!("no answer within {limit:?}"));
-                failures.push(unusable(server, host, &late));
+                failures.push(late.privately(server.dialer.name(host)));
             }
         }
     }
-    let causes = failures.iter().map(LockError::cause).collect::<Vec<_>>().join("; ");
-    let gravest = failures.into_iter().max_by_key(|error| error.kind() == ErrorKind::Config);
-    let gravest = gravest.unwrap_or_else(|| ErrorKind::Config.into());
-    Err(gravest.reworded(gravest.kind(), causes))
+    Err(LockError::of_several(failures.iter()).unwrap_or_else(|| ErrorKind::Config.into()))
 }
 
 async fn log_in(server: Arc<Server>, host: usize) -> Result<Connection> {
     let outcome = Connection::open(&server, host).await;
-    let connection = outcome.map_err(|error| unusable(&server, host, &error))?;
+    let connection = outcome.map_err(|error| error.privately(server.dialer.name(host)))?;
     server.favourite.store(host, Relaxed);
     Ok(connection)
-}
-
-fn unusable(server: &Server, host: usize, error: &LockError) -> LockError {
-    let cause = format!("cannot use {}: {}", server.dialer.name(host), error.cause());
-    error.reworded(error.kind(), cause)
 }

@@ -213,7 +213,7 @@ impl Lane {
             () = pressed => Err("no answer in time for a renewal".into()),
         };
         self.round_trip.record(began.elapsed());
-        outcome.map_err(|cause| LockError::unavailable(format!("{}: {cause}", self.server.name())))
+        outcome.map_err(|cause| LockError::unavailable(cause).privately(self.server.name()))
     }
 
     /// Gives the pause until the next, and whether there is more to clear away. A sweep scans the

@@ -22,10 +22,10 @@ pub(super) async fn ping(net: Net, prefix: Prefix, format: &'static str) -> Resu
             (Err(error), "") if is_about_the_key(&error) => {
                 probe(&net, &Key::default(), format).await
             }
-            (Err(error), prefix) if is_about_the_key(&error) => Err(LockError::config(format!(
-                "the user's ACL must allow the keys under the prefix {prefix:?}: {}",
-                error.cause()
-            ))),
+            (Err(error), prefix) if is_about_the_key(&error) => Err(error.reworded(
+                ErrorKind::Config,
+                format!("the user's ACL must allow the keys under the prefix {prefix:?}"),
+            )),
             (outcome, _) => outcome,
         }
     });
@@ -33,7 +33,7 @@ pub(super) async fn ping(net: Net, prefix: Prefix, format: &'static str) -> Resu
 }
 
 fn is_about_the_key(error: &LockError) -> bool {
-    error.kind() == ErrorKind::Config && error.cause().contains("to access")
+    error.kind() == ErrorKind::Config && error.explanation().contains("to access")
 }
 
 async fn probe(net: &Net, key: &Key, format: &'static str) -> Result<()> {

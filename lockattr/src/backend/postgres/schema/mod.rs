@@ -187,7 +187,8 @@ impl Schema {
             "a proof needs `lockattr.verify`, which came with version 2 of the schema, and {why}: \
              as the schema's owner, run `lockctl schema | psql -v ON_ERROR_STOP=1 URL`, or `lockattr::postgres::SCHEMA`"
         );
-        Err(LockError::new(kind, cause))
+        let failure = state.failure.clone().unwrap_or_else(|| kind.into());
+        Err(failure.reworded(kind, cause))
     }
 }
 
@@ -232,7 +233,7 @@ fn failed(refusal: &DbError) -> LockError {
         [SqlState::LOCK_NOT_AVAILABLE, SqlState::QUERY_CANCELED, SqlState::T_R_DEADLOCK_DETECTED];
     let kind =
         if passes.contains(refusal.code()) { ErrorKind::Unavailable } else { ErrorKind::Config };
-    LockError::new(kind, format!("the upgrade failed ({})", refusal.message()))
+    LockError::new(kind, "the upgrade failed").privately(refusal.message())
 }
 
 pub(super) fn is_missing(error: &Error) -> bool {

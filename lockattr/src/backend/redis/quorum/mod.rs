@@ -118,9 +118,8 @@ fn independent(plans: Vec<Plan>, settings: &Settings) -> Result<Vec<Plan>> {
         .ok_or_else(|| LockError::config("each URL of a quorum must be one Redis server"))?;
     servers.sort_unstable();
     if let Some([twice, _]) = servers.windows(2).find(|pair| pair[0] == pair[1]) {
-        return Err(LockError::config(format!(
-            "{twice} is in the quorum twice, and would vote twice"
-        )));
+        let cause = "a server is in the quorum twice, and would vote twice";
+        return Err(LockError::config(cause).privately(twice));
     }
     if plans.is_empty() {
         Err(LockError::config("a quorum needs at least one URL"))
@@ -375,7 +374,7 @@ impl Queries for Quorum {
     fn describe(&self) -> Pending<Vec<Description>> {
         let each = join_all(self.servers.iter().map(Native::describe));
         let or_why = |server: Result<Vec<_>>| {
-            server.unwrap_or_else(|error| vec![(error.cause().into(), String::new())])
+            server.unwrap_or_else(|error| vec![(error.explanation(), String::new())])
         };
         Box::pin(each.map(move |servers| Ok(servers.into_iter().flat_map(or_why).collect())))
     }

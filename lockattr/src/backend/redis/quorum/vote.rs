@@ -133,12 +133,8 @@ impl<T> Votes<T> {
     pub(super) fn too_few(&self) -> LockError {
         let refusals = self.failures().filter(|error| error.kind() == ErrorKind::Config).count();
         let kind = if self.is_veto(refusals) { ErrorKind::Config } else { ErrorKind::Unavailable };
-        let causes = self.failures().map(LockError::cause).collect::<Vec<_>>().join("; ");
         let (needed, all) = (self.majority(), self.0.len());
-        let first = self.failures().next().cloned().unwrap_or_else(|| kind.into());
-        first.reworded(
-            kind,
-            format!("{needed} of {all} servers must agree, and too few did: {causes}"),
-        )
+        let failures = LockError::of_several(self.failures()).unwrap_or_else(|| kind.into());
+        failures.reworded(kind, format!("{needed} of {all} servers must agree, and too few did"))
     }
 }

@@ -116,7 +116,7 @@ fn shards(ranges: Vec<Vec<Value>>, links: &str, asked: &Address) -> Result<Vec<S
         }
     }
     if shards.is_empty() {
-        Err(LockError::unavailable(format!("{asked} knows of no slots")))
+        Err(LockError::unavailable("a node knows of no slots").privately(asked))
     } else {
         Ok(shards)
     }
@@ -291,7 +291,8 @@ impl Topology for Arc<Cluster> {
             .rsplit_once(':')
             .and_then(|(host, port)| Some(address(host, port.parse().ok()?, from.address())));
         let target = target.ok_or_else(|| {
-            LockError::unavailable(format!("{} redirected to {to:?}", from.address()))
+            LockError::unavailable("a node redirected to no valid address")
+                .privately(format_args!("{} named {to:?}", from.address()))
         })?;
         let mut view = locked(&self.view);
         let node = view.node(target, &self.context);

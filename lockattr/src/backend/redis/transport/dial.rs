@@ -21,7 +21,7 @@ use super::status::Status;
 use super::url::Address;
 use crate::backend::Credentials;
 use crate::env;
-use crate::types::error::{ErrorKind, LockError, Result};
+use crate::types::error::{ErrorKind, Result};
 use crate::types::locked;
 
 trait Stream: AsyncRead + AsyncWrite + Send + Unpin {}
@@ -68,10 +68,13 @@ async fn connect(server: &Server, pushes: impl AsyncPushSender + Clone) -> Resul
         let credentials = server.context.credentials.as_ref();
         let is_name_only = credentials.is_some_and(|credentials| credentials.password.is_empty());
         return log_in(server, credentials, pushes).await.map_err(|error| match error.kind() {
-            ErrorKind::Config if is_name_only => LockError::config(format!(
-                "{}; `name@host` is a user, and a password alone is `:password@host`",
-                error.cause()
-            )),
+            ErrorKind::Config if is_name_only => error.reworded(
+                ErrorKind::Config,
+                format!(
+                    "{}; `name@host` is a user, and a password alone is `:password@host`",
+                    error.cause()
+                ),
+            ),
             _ => error,
         });
     };

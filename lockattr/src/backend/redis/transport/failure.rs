@@ -3,7 +3,10 @@
 use redis::{ErrorKind as RedisKind, RedisError, ServerError};
 
 use super::request::Request;
+use crate::types::error::ErrorKind::{Config, Unavailable};
 use crate::types::error::{LockError, Result};
+
+pub(super) const CANNOT_CONNECT: &str = "cannot connect to the server";
 
 pub(super) enum Failure {
     Final(LockError),
@@ -54,23 +57,21 @@ pub(super) fn from_reply(address: &str, error: &ServerError) -> Result<Detour> {
         return Ok(Detour::Redirect { to: to.into(), for_good: code == "MOVED" });
     }
     // An unknown command is quoted with its arguments, which can be a whole script.
-    let text = format!(
-        "{address} answered: {code} {}",
-        details.split(", with args").next().unwrap_or_default()
-    );
+    let text = format!("{code} {}", details.split(", with args").next().unwrap_or_default());
+    let answered = |kind, cause: &str| {
+        LockError::new(kind, cause).privately(format_args!("{address} answered: {text}"))
+    };
     if REFUSALS.iter().any(|refusal| text.contains(refusal)) {
-        Err(LockError::config(text))
+        Err(answered(Config, "the server refused a command, or the user's ACL did"))
     } else if text.contains("READONLY") {
-        Ok(Detour::Reconnect(LockError::unavailable(format!(
-            "{address} is a replica, and locks need the primary"
-        ))))
+        let cause = "the server is a replica, and locks need the primary";
+        Ok(Detour::Reconnect(LockError::unavailable(cause).privately(address)))
     } else if STATES.iter().any(|state| text.contains(state)) {
-        Ok(Detour::Reconnect(LockError::unavailable(text)))
+        Ok(Detour::Reconnect(answered(Unavailable, "the server is not ready")))
     } else if matches!(code, "NOAUTH" | "WRONGPASS") {
-        // The connection's log-in has expired.
-        Ok(Detour::Reconnect(LockError::config(text)))
+        Ok(Detour::Reconnect(answered(Config, "the connection's log-in has expired")))
     } else {
-        Err(LockError::unavailable(text))
+        Err(answered(Unavailable, "the server answered with an error"))
     }
 }
 
@@ -111,19 +112,24 @@ pub(super) fn of_hello(error: &RedisError) -> Greeting {
     }
 }
 
-/// A server can echo the log-in in its error, so none of its words are passed on.
 pub(super) fn from_connecting(address: &str, error: &RedisError) -> LockError {
+    if !error.is_io_error() {
+        return from_log_in(error).privately(address);
+    }
+    let failure = if is_about_tls(error) {
+        LockError::config("the server failed the TLS handshake")
+    } else {
+        LockError::unavailable(CANNOT_CONNECT)
+    };
+    failure.caused_by(Box::new(error.clone())).privately(address)
+}
+
+/// A server can echo the log-in in its error, so none of its words are passed on.
+fn from_log_in(error: &RedisError) -> LockError {
     let says = |words| says(error, words);
-    let refusal = if error.is_io_error() {
-        if !is_about_tls(error) {
-            let failure = LockError::unavailable(format!("cannot connect to {address}: {error}"));
-            return failure.caused_by(Box::new(error.clone()));
-        }
-        format!("failed the TLS handshake: {error}")
-    } else if let Some(state) =
-        STATES.iter().map(|state| state.trim()).find(|state| error.code() == Some(state))
-    {
-        return LockError::unavailable(format!("{address} is not ready: it answered {state}"));
+    let mut states = STATES.iter().map(|state| state.trim());
+    let refusal = if let Some(state) = states.find(|state| error.code() == Some(state)) {
+        return LockError::unavailable(format!("the server is not ready: it answered {state}"));
     } else if error.code() == Some("NOAUTH") {
         "needs a password".into()
     } else if error.kind() == RedisKind::AuthenticationFailed
@@ -141,7 +147,7 @@ pub(super) fn from_connecting(address: &str, error: &RedisError) -> LockError {
     } else {
         let cause =
             if says(&["max number of clients"]) { "too many clients" } else { error.category() };
-        return LockError::unavailable(format!("{address} refused the connection: {cause}"));
+        return LockError::unavailable(format!("the server refused the connection: {cause}"));
     };
-    LockError::config(format!("{address} {refusal}"))
+    LockError::config(format!("the server {refusal}"))
 }

@@ -44,7 +44,8 @@ pub(super) async fn feed(
     waits: bool,
 ) -> Result<Connection> {
     let (io_timeout, mailbox) = (server.context.io_timeout, &status.mailbox);
-    let failure = |what: &str| LockError::unavailable(format!("{} {what}", server.name));
+    let failure =
+        |what: &str| LockError::unavailable(format!("the server {what}")).privately(&server.name);
     let silence = || failure(&format!("did not answer within {io_timeout:?}"));
     let send_elsewhere = |job: Job| job.detour(Detour::Reconnect(silence()));
     // Each `WAIT` can take half the timeout, so two in flight could pass for a dead connection.
@@ -108,7 +109,7 @@ pub(super) async fn feed(
             Some(reply) = replies.next() => {
                 let values = match reply {
                     Ok(values) => values,
-                    Err(error) => break LockError::unavailable(format!("the connection to {} failed: {error}", server.name)),
+                    Err(error) => break LockError::unavailable("the connection failed").privately(format_args!("{}: {error}", server.name)),
                 };
                 let Some(batch) = batches.front().is_some_and(|batch| session.fits(batch, &values)).then(|| batches.pop_front()).flatten() else {
                     // Every later reply may belong to another request than it seems to.

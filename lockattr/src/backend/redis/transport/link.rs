@@ -15,7 +15,7 @@ use tokio::time::{Instant, sleep_until};
 
 use super::batch::Job;
 use super::dial::{Connection, dial};
-use super::failure::Detour;
+use super::failure::{CANNOT_CONNECT, Detour};
 use super::feed::feed;
 use super::server::Server;
 use super::session::Session;
@@ -167,5 +167,5 @@ async fn serve(
 }
 
 fn unanswered(server: &Server, cause: &str) -> LockError {
-    LockError::unavailable(format!("cannot connect to {}: {cause}", server.name))
+    LockError::unavailable(format!("{CANNOT_CONNECT}: {cause}")).privately(&server.name)
 }

@@ -92,7 +92,7 @@ impl Net {
         for node in self.topology.primaries().iter().filter(|_| self.context.is_cluster) {
             match node.ask::<String>(Request::command("ASKING", &Arc::default())).await {
                 // A service that lacks the command never sends the redirect that needs it. An ACL says `NOPERM`.
-                Err(error) if error.cause().contains("answered: ERR") => {}
+                Err(error) if error.explanation().contains("answered: ERR") => {}
                 outcome => drop(outcome?),
             }
         }
@@ -140,7 +140,7 @@ impl Scan {
             .arg(self.pattern.clone());
         let page = node.ask(request.arg("COUNT").arg(1000).arg("TYPE").arg(self.redis_type)).await;
         let (cursor, keys): (u64, Vec<Vec<u8>>) = page.map_err(|error| {
-            LockError::new(
+            error.reworded(
                 error.kind(),
                 format!(
                     "{}; if this is a proxy, it may lack SCAN, which listing needs",

@@ -151,7 +151,8 @@ impl Node {
             Ok(reply) => parse(reply.value),
             Err(Failure::Final(error) | Failure::Detour(_, Detour::Reconnect(error))) => Err(error),
             Err(Failure::Detour(..)) => {
-                Err(LockError::unavailable(format!("{} redirected the request", self.address())))
+                Err(LockError::unavailable("the server redirected the request")
+                    .privately(self.address()))
             }
         }
     }

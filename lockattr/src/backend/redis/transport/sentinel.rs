@@ -235,8 +235,8 @@ impl Sentinel {
         let failures = view.watchers.values().map(|watcher| watcher.last.as_ref()?.as_ref().err());
         let failures: Vec<&LockError> = failures.collect::<Option<_>>()?;
         let error = failures.into_iter().max_by_key(|error| error.kind() == ErrorKind::Config)?;
-        let cause = format!("no sentinel gave the primary {:?}: {}", self.name, error.cause());
-        Some(Err(LockError::new(error.kind(), cause)))
+        let cause = format!("no sentinel gave the primary: {}", error.cause());
+        Some(Err(error.reworded(error.kind(), cause).privately(format_args!("{:?}", self.name))))
     }
 }
 

@@ -240,26 +240,25 @@ impl Session {
 
     fn replicated(&self, needed: usize, reply: Option<Value>) -> Result<()> {
         let name = &self.server.name;
+        let unavailable = |cause: &str| LockError::unavailable(cause).privately(name);
         let error = match reply {
             Some(Value::Int(count))
                 if usize::try_from(count).is_ok_and(|count| count >= needed) =>
             {
                 return Ok(());
             }
-            Some(Value::Int(count)) => LockError::unavailable(format!(
-                "{count} of the {needed} required replicas of {name} acknowledged"
-            )),
+            Some(Value::Int(count)) => {
+                unavailable(&format!("{count} of the {needed} required replicas acknowledged"))
+            }
             Some(Value::ServerError(error)) => match failure::from_reply(name, &error) {
-                Err(error) if error.kind() == ErrorKind::Config => LockError::config(format!(
-                    "{}; waiting for replicas needs WAIT, and `replicas=0` does without",
-                    error.cause()
-                )),
+                Err(error) if error.kind() == ErrorKind::Config => error.reworded(
+                    ErrorKind::Config,
+                    "waiting for replicas needs WAIT, which is refused; `replicas=0` does without",
+                ),
                 Err(error) | Ok(Detour::Reconnect(error)) => error,
-                Ok(Detour::Redirect { .. }) => {
-                    LockError::unavailable(format!("{name} is no longer the primary"))
-                }
+                Ok(Detour::Redirect { .. }) => unavailable("the server is no longer the primary"),
             },
-            _ => LockError::unavailable(format!("{name} did not answer WAIT")),
+            _ => unavailable("the server did not answer WAIT"),
         };
         Err(error.in_doubt())
     }

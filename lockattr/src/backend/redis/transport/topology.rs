@@ -22,8 +22,8 @@ pub(super) trait Topology: Send + Sync {
 
     /// The node that a redirect names. `for_good` makes it the owner of the key's slot.
     fn follow(&self, from: &Node, _key: &str, _to: &str, _for_good: bool) -> Result<Arc<Node>> {
-        let cause = format!("{} is part of a cluster: use a redis+cluster:// URL", from.address());
-        Err(LockError::config(cause))
+        let cause = "the server is part of a cluster: use a redis+cluster:// URL";
+        Err(LockError::config(cause).privately(from.address()))
     }
 
     /// For each primary, a name that starts with `base` and lives there whatever is appended to it.
