@@ -175,29 +175,24 @@ fn postgres(settings: &Settings) -> Vec<Finding> {
 }
 
 fn redis(settings: &Settings) -> [Finding; 3] {
-    use Level::{Fine, Warning};
+    use Level::{Failure, Fine, Warning};
     let get = |name| settings.get(name).copied().unwrap_or("unknown");
-    let eviction = match get("maxmemory_policy") {
-        "noeviction" => (
+    let eviction = match (get("maxmemory_policy"), get("maxmemory"), get("allows_eviction")) {
+        ("noeviction", ..) => (
             Fine,
             "noeviction: a full server refuses new locks, and keeps those that are held".to_owned(),
         ),
-        policy => (
-            Warning,
+        (policy, "0", _) => (Fine, format!("{policy}, but there is no maxmemory to evict at")),
+        (policy, _, allows) => (
+            if allows == "1" { Warning } else { Failure },
             format!(
                 "{policy}: a full server can evict a lock that is held; set maxmemory-policy noeviction"
             ),
         ),
     };
     let persistence = match get("aof_enabled") {
-        "1" => (
-            Fine,
-            "appendonly is on: locks survive a restart, and with appendfsync always a power cut too",
-        ),
-        _ => (
-            Warning,
-            "appendonly is off: a restart loses locks, so two holders can overlap for one `ttl`",
-        ),
+        "1" => "appendonly is on: a clean restart keeps locks, and a crash can lose the newest",
+        _ => "appendonly is off: a restart ends every lock, cooldown and handle",
     };
     let replicas = match (get("connected_slaves"), get("waits_for_replicas")) {
         ("0", _) => (
@@ -214,13 +209,13 @@ fn redis(settings: &Settings) -> [Finding; 3] {
         (count, _) => (
             Warning,
             format!(
-                "{count}, and grants do not wait for them: a failover can lose locks; set replicas=N in the URL"
+                "{count}, and grants do not wait for them: a failover can lose locks; remove replicas=0 from the URL"
             ),
         ),
     };
     [
         finding(eviction.0, "eviction", eviction.1),
-        finding(persistence.0, "persistence", persistence.1),
+        finding(Fine, "persistence", persistence),
         finding(replicas.0, "replicas", replicas.1),
     ]
 }

@@ -37,7 +37,7 @@ pub async fn list(client: &Client, pattern: &str) -> Result<Answer> {
     Ok(Answer {
         status: 0,
         json,
-        text: if locks.is_empty() { "no locks\n".into() } else { table(&rows) },
+        text: if locks.is_empty() { format!("no locks{}\n", under(client)) } else { table(&rows) },
     })
 }
 
@@ -50,9 +50,9 @@ fn age(holder: &Holder) -> (bool, Option<Duration>) {
     (!holder.has_ended(), holder.held_for())
 }
 
-pub async fn show(client: &Client, prefix: &str, key: &str) -> Result<Answer> {
+pub async fn show(client: &Client, key: &str) -> Result<Answer> {
     let Some(lock) = client.inspect(key).await? else {
-        return Ok(Answer { status: 1, json: Value::Null, text: not_held(prefix, key) });
+        return Ok(Answer { status: 1, json: Value::Null, text: not_held(client, key) });
     };
     let mut text = format!("{key:?}, {} waiting\n", lock.waiters());
     for holder in lock.holders() {
@@ -80,22 +80,15 @@ pub async fn show(client: &Client, prefix: &str, key: &str) -> Result<Answer> {
     Ok(Answer { status: 0, json: lock_json(&lock), text })
 }
 
-pub async fn release(
-    client: &Client,
-    prefix: &str,
-    key: &str,
-    token: Option<&str>,
-) -> Result<Answer> {
+pub async fn release(client: &Client, key: &str, token: Option<&str>) -> Result<Answer> {
     let released = match token {
         Some(token) => client.force_release_holder(key, token).await?,
         None => client.force_release(key).await?,
     };
     let text = match (released, token) {
         (true, _) => format!("{key:?} is released\n"),
-        (false, Some(_)) => {
-            format!("{:?} has no holder with that token\n", format!("{prefix}{key}"))
-        }
-        (false, None) => not_held(prefix, key),
+        (false, Some(_)) => format!("{key:?} has no holder with that token{}\n", under(client)),
+        (false, None) => not_held(client, key),
     };
     Ok(Answer {
         status: u8::from(!released),
@@ -104,8 +97,13 @@ pub async fn release(
     })
 }
 
-fn not_held(prefix: &str, key: &str) -> String {
-    format!("{:?} is not held\n", format!("{prefix}{key}"))
+fn not_held(client: &Client, key: &str) -> String {
+    format!("{key:?} is not held{}\n", under(client))
+}
+
+/// A wrong prefix is the likeliest reason to find nothing.
+fn under(client: &Client) -> String {
+    format!(" under the prefix {:?}", lockattr::__tool::prefix(client))
 }
 
 pub fn lock_json(lock: &LockInfo) -> Value {

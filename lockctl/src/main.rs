@@ -106,7 +106,6 @@ fn print_warnings() {
 }
 
 async fn obey(args: Args) -> Result<u8> {
-    let prefix = args.prefix.as_deref().unwrap_or_default();
     let answer = match &args.command {
         Command::List { pattern } => {
             let client = args.client()?;
@@ -114,11 +113,11 @@ async fn obey(args: Args) -> Result<u8> {
         }
         Command::Show { key } => {
             let client = args.client()?;
-            blockers::append(locks::show(&client, prefix, key).await, &client, args.json).await?
+            blockers::append(locks::show(&client, key).await, &client, args.json).await?
         }
         Command::Release { key, token } => {
             let client = args.client()?;
-            let released = locks::release(&client, prefix, key, token.as_deref()).await;
+            let released = locks::release(&client, key, token.as_deref()).await;
             blockers::append(released, &client, args.json).await?
         }
         Command::Deadlocks => waits::report(&args.client()?).await?,
@@ -154,6 +153,12 @@ impl Args {
             urls => Client::quorum_builder(urls),
         };
         let protocol = if self.redisson { Protocol::Redisson } else { Protocol::Native };
-        Ok(self.prefix.iter().fold(builder, ClientBuilder::prefix).protocol(protocol).build()?)
+        let client =
+            self.prefix.iter().fold(builder, ClientBuilder::prefix).protocol(protocol).build()?;
+        anyhow::ensure!(
+            !lockattr::__tool::is_in_memory(&client),
+            "memory:// lives inside one process, so it would exclude nobody: name a server"
+        );
+        Ok(client)
     }
 }

@@ -76,6 +76,11 @@ pub fn kind<T>(result: Result<T, LockError>) -> ErrorKind {
     result.err().expect("the call should have failed").kind()
 }
 
+/// The error's text with its sources, as a log has it.
+pub fn in_full(error: &LockError) -> String {
+    format!("{:#}", anyhow::Error::new(error.clone()))
+}
+
 /// Whether a rival could take `key` at this moment.
 pub async fn is_free(client: &Client, key: &str) -> bool {
     match client.lock(key).wait(Duration::ZERO).run(async {}).await {

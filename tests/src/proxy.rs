@@ -79,7 +79,7 @@ impl Proxy {
     }
 
     pub fn client(&self) -> Client {
-        Client::open(&self.url()).unwrap()
+        Client::builder(self.url()).prefix("").build().unwrap()
     }
 
     fn state(&self) -> MutexGuard<'_, State> {

@@ -88,8 +88,9 @@ impl Server {
         format!("redis://127.0.0.1:{}", self.port)
     }
 
+    /// It has no prefix, so that a test finds a lock under the name that it gave.
     pub fn client(&self) -> Client {
-        Client::open(&self.url()).unwrap()
+        Client::builder(self.url()).prefix("").build().unwrap()
     }
 
     pub fn directory(&self) -> &Path {

@@ -36,8 +36,9 @@ impl ClientBuilder {
         Self { defaults, settings: Settings::new(urls, is_quorum) }
     }
 
-    /// Starts every key and channel with this. Redisson's format keeps its own names for channels
-    /// and fencing counters, around the prefixed key.
+    /// Starts every key and channel with this. By default it is `lock:` on Redis in the native format,
+    /// and empty elsewhere. Redisson's format keeps its own names for channels and fencing counters,
+    /// around the prefixed key.
     pub fn prefix(mut self, prefix: impl Into<String>) -> Self {
         self.settings.prefix = Some(prefix.into());
         self
@@ -56,10 +57,17 @@ impl ClientBuilder {
         self
     }
 
-    /// How many replicas must acknowledge each grant, hand-off, renewal and fence. By default none
-    /// on a single server, and the connected replicas under Sentinel and Cluster.
+    /// How many replicas must acknowledge each grant, hand-off, renewal and fence. By default, all
+    /// that are connected.
     pub fn replicas(mut self, replicas: usize) -> Self {
         self.settings.replicas = Some(replicas);
+        self
+    }
+
+    /// Accepts a Redis that evicts keys when it is full, which otherwise gives `Config`. A lock that
+    /// is evicted can have two holders.
+    pub fn allow_eviction(mut self) -> Self {
+        self.settings.allows_eviction = true;
         self
     }
 

@@ -59,6 +59,11 @@ impl Client {
         Arc::ptr_eq(&self.0, &other.0)
     }
 
+    /// Only the backend in memory makes no requests.
+    pub(super) fn is_in_memory(&self) -> bool {
+        self.core().is_ok_and(|core| core.backend().io_timeout().is_none())
+    }
+
     /// For a request that takes no lock.
     pub(super) fn ready_core(&self) -> Result<&Arc<Core>> {
         let core = self.core()?;

@@ -44,3 +44,13 @@ pub fn with_cooldown(lock: Lock, cooldown: Duration) -> Lock {
 pub fn time_left(lease: &Lease) -> Option<Duration> {
     lease.hold().time_left()
 }
+
+/// Whether its locks exclude no other process.
+pub fn is_in_memory(client: &Client) -> bool {
+    client.is_in_memory()
+}
+
+/// What its keys start with, by the URL, the builder or default.
+pub fn prefix(client: &Client) -> &str {
+    client.core().map_or("", |core| core.prefix().as_str())
+}

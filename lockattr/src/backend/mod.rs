@@ -29,6 +29,7 @@ use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use futures_util::future::BoxFuture;
+use tokio::sync::Notify;
 use tokio::time::Instant;
 
 use crate::types::blocker::Blocker;
@@ -167,6 +168,11 @@ pub(crate) trait Backend: Send + Sync {
 
     /// Runs a task on the clock that leases count by.
     fn spawn(&self, task: BoxFuture<'static, ()>);
+
+    /// It is notified when the server may have lost keys, as in a restart.
+    fn disruptions(&self) -> Arc<Notify> {
+        Arc::default()
+    }
 
     fn queries(&self) -> &dyn Queries;
 

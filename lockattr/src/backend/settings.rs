@@ -98,6 +98,7 @@ pub(crate) struct Settings {
     pub(crate) protocol: Protocol,
     pub(crate) timeouts: Timeouts,
     pub(crate) replicas: Option<usize>,
+    pub(crate) allows_eviction: bool,
     pub(crate) credentials: Option<Credentials>,
     pub(crate) provider: Option<Arc<Provider>>,
     #[cfg(feature = "sentinel")]
@@ -120,6 +121,7 @@ impl Settings {
             protocol: Protocol::Native,
             timeouts: Timeouts::default(),
             replicas: None,
+            allows_eviction: false,
             credentials: None,
             provider: None,
             #[cfg(feature = "sentinel")]

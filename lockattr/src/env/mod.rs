@@ -5,7 +5,7 @@
 //! block or panic: `offload` moves events and wake-ups to other threads. `exit` makes an ending runtime wait
 //! for its last releases. `fork` gives a forked child threads and clients of its own.
 //!
-//! `system` is the only source of background tasks, sockets, identity, randomness and the date. The simulator
+//! `system` is the only source of background tasks, sockets, identity, randomness, the date and suspensions. The simulator
 //! builds the library over another one.
 
 mod apart;
@@ -14,6 +14,8 @@ mod exit;
 mod fork;
 mod offload;
 mod repolled;
+#[cfg(not(lockattr_simulated))]
+mod suspension;
 #[cfg(not(lockattr_simulated))]
 mod system;
 mod unawaited;
@@ -35,7 +37,7 @@ pub(crate) use repolled::repolled;
 #[cfg(feature = "postgres")]
 pub(crate) use system::connect_except;
 pub(crate) use system::{
-    RuntimeId, connect, is_background, random, runtime_id, spawn, unix_millis,
+    RuntimeId, connect, is_background, random, runtime_id, spawn, time_suspended, unix_millis,
 };
 pub(crate) use unawaited::Unawaited;
 

@@ -14,6 +14,7 @@ use tokio::runtime::{Builder, Handle};
 use tokio::time::Instant;
 
 use super::PerProcess;
+pub(crate) use super::suspension::time_suspended;
 use crate::types::time::{millis, timeout_at};
 pub(crate) use tokio::runtime::Id as RuntimeId;
 

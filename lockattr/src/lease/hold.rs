@@ -55,7 +55,8 @@ impl Hold {
         label: Label,
         keys: usize,
     ) -> Arc<Self> {
-        let inner = Mutex::new((State::new(policy, keys), watchdog.booking()));
+        let inner =
+            Mutex::new((State::new(policy, keys, env::time_suspended()), watchdog.booking()));
         Arc::new(Self {
             watchdog: watchdog.clone(),
             on_loss: policy.on_loss,
@@ -82,7 +83,7 @@ impl Hold {
     }
 
     pub(crate) fn time_left(&self) -> Option<Duration> {
-        Some(locked(&self.inner).0.until()? - Instant::now())
+        self.step(|state, _, now| Some(state.until()? - now))
     }
 
     pub(crate) fn min_hold_ends(&self) -> Option<Instant> {
@@ -116,7 +117,7 @@ impl Hold {
     pub(super) fn step<T>(&self, step: impl FnOnce(&mut State, &mut Booking, Instant) -> T) -> T {
         let mut inner = locked(&self.inner);
         let ((state, booking), now) = (&mut *inner, Instant::now());
-        state.advance(now);
+        state.advance(now, env::time_suspended());
         let result = step(state, booking, now);
         let (loss, site) = (state.new_loss(), state.policy().site);
         drop(inner);
@@ -216,10 +217,10 @@ impl Hold {
     }
 
     /// Renews every key, or for `renew = false` only confirms that they are still held.
-    pub(super) async fn renew(self: &Arc<Self>) -> Result<()> {
+    pub(super) async fn renew(self: &Arc<Self>, until: Option<Instant>) -> Result<()> {
         let terms = self.terms();
         let ttl = if terms.renewed { terms.ttl } else { Duration::from_millis(1) };
-        self.extend(None, Terms { ttl, ..terms }, terms.renewed.then_some(terms), None).await
+        self.extend(None, Terms { ttl, ..terms }, terms.renewed.then_some(terms), until).await
     }
 
     /// Moves the deadline to at least `span` from now.
@@ -257,13 +258,14 @@ impl Hold {
         trusted: Option<Terms>,
         until: Option<Instant>,
     ) -> Result<()> {
-        let (sent, mut answers) = self.step_if(Check::Held, |state, _, now| {
+        let disruptions = self.watchdog.disruptions();
+        let (sent, suspended, mut answers) = self.step_if(Check::Held, |state, _, now| {
             let answers = state
                 .claims()
                 .enumerate()
                 .filter(|(slot, _)| only.is_none_or(|only| only == *slot))
                 .map(|(slot, claim)| claim.extend(terms, until).map(move |held| (slot, held)));
-            (now, answers.collect::<FuturesUnordered<_>>())
+            (now, state.suspended(), answers.collect::<FuturesUnordered<_>>())
         })?;
         let (slots, mut failure) = (answers.len(), None);
         while let Some((slot, held)) = answers.next().await {
@@ -279,7 +281,10 @@ impl Hold {
                 return Err(Fault(state.key(slot), error));
             }
             if let Some(trusted) = trusted {
-                state.extended(slots, self.watchdog.backend().deadline(sent, trusted));
+                state.extended(slots, self.watchdog.backend().deadline(sent, trusted), suspended);
+            }
+            if only.is_none() {
+                booking.confirmed_after = booking.confirmed_after.max(disruptions);
                 self.book_renewal(state, booking, now);
             }
             Ok(())
@@ -288,14 +293,25 @@ impl Hold {
     }
 
     fn book_renewal(self: &Arc<Self>, state: &State, booking: &mut Booking, now: Instant) {
-        let due =
-            state.renews_by(now).map(|until| self.watchdog.renewal_time(until, state.policy().ttl));
+        let is_in_doubt = booking.confirmed_after < self.watchdog.disruptions();
+        let due = match state.renews_by(now) {
+            Some(_) if is_in_doubt => Some(now),
+            Some(until) if state.terms().renewed => {
+                Some(self.watchdog.renewal_time(until, state.policy().ttl))
+            }
+            Some(_) => state.until(),
+            None => None,
+        };
         self.watchdog.book(self, booking, due);
+    }
+
+    pub(super) fn book_again(self: &Arc<Self>) {
+        self.step(|state, booking, now| self.book_renewal(state, booking, now));
     }
 
     /// Renews for the watchdog, if the hold is still booked for `due`.
     pub(super) async fn renew_if_due(self: Arc<Self>, due: Instant) {
-        let Some((until, confirmed, terms)) = self.step(|state, booking, now| {
+        let Some((until, confirmed)) = self.step(|state, booking, now| {
             let until = state.renews_by(now).filter(|_| booking.is_for(due))?;
             self.watchdog.book(
                 &self,
@@ -303,12 +319,12 @@ impl Hold {
                 Some(now + pause_after_renewal(until - now, state.policy().ttl)),
             );
             let is_queued = state.claims().any(|claim| claim.is_renewal_unsent());
-            (!is_queued).then(|| (until, state.until(), state.terms()))
+            (!is_queued).then(|| (until, state.until()))
         }) else {
             return;
         };
         let limit = until.min(Instant::now() + SLOWEST_RENEWAL);
-        let Err(error) = self.extend(None, terms, Some(terms), Some(limit)).await else { return };
+        let Err(error) = self.renew(Some(limit)).await else { return };
         let is_first = self.step_if(Check::Held, |state, booking, now| {
             // A later renewal has got through meanwhile.
             if state.until() > confirmed {

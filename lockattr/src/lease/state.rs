@@ -7,6 +7,9 @@
 //!
 //! A loss can come in any phase but the last, and is final. A body that ends while others keep the
 //! hold takes it back to `Held`.
+//!
+//! The monotonic clock stands still while the machine is suspended, and the server's does not. So each
+//! step is also told the total time spent suspended, and deadlines move back by what that has gained.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -28,6 +31,9 @@ pub(super) struct State {
     slots: Few<Slot>,
     /// The earliest deadline among them.
     until: Option<Instant>,
+    /// The machine's time spent suspended: before the first bid, and at the last step.
+    suspended_at_first: Duration,
+    suspended: Duration,
     started: Option<Instant>,
     keepers: u32,
     /// Until when each slot's key is to stay after the end, beyond what `min_hold` asks.
@@ -86,12 +92,14 @@ pub(super) struct Ending {
 pub(super) struct Fault(pub(super) Key, pub(super) LockError);
 
 impl State {
-    pub(super) fn new(policy: Policy, keys: usize) -> Self {
+    pub(super) fn new(policy: Policy, keys: usize, suspended: Duration) -> Self {
         Self {
             policy,
             phase: Phase::Acquiring,
             slots: Few::with_capacity(keys),
             until: None,
+            suspended_at_first: suspended,
+            suspended,
             started: None,
             keepers: 1,
             kept: None,
@@ -116,6 +124,10 @@ impl State {
         self.until
     }
 
+    pub(super) fn suspended(&self) -> Duration {
+        self.suspended
+    }
+
     pub(super) fn keys(&self) -> impl Iterator<Item = &Key> {
         self.slots.iter().map(|slot| &slot.key)
     }
@@ -129,6 +141,7 @@ impl State {
     }
 
     pub(super) fn granted(&mut self, key: Key, claim: Box<dyn Claim>, until: Option<Instant>) {
+        let until = sooner(until, self.suspended - self.suspended_at_first);
         self.slots.push(Slot { key, claim: Some(claim), until });
         self.until = earliest(self.until, until);
     }
@@ -190,8 +203,9 @@ impl State {
         }
     }
 
-    /// The first `slots` keys are confirmed until then.
-    pub(super) fn extended(&mut self, slots: usize, until: Option<Instant>) {
+    /// The first `slots` keys are confirmed until then, by a request that left at that total of `suspended`.
+    pub(super) fn extended(&mut self, slots: usize, until: Option<Instant>, suspended: Duration) {
+        let until = sooner(until, self.suspended - suspended);
         self.slots.iter_mut().take(slots).for_each(|slot| slot.until = slot.until.max(until));
         self.until = self.slots.iter().filter_map(|slot| slot.until).min();
         self.trouble = None;
@@ -216,7 +230,13 @@ impl State {
     }
 
     /// Turns a deadline that has passed into a loss. It comes before every other step.
-    pub(super) fn advance(&mut self, now: Instant) {
+    pub(super) fn advance(&mut self, now: Instant, suspended: Duration) {
+        let missed = suspended.saturating_sub(self.suspended);
+        if !missed.is_zero() {
+            self.slots.iter_mut().for_each(|slot| slot.until = sooner(slot.until, missed));
+            self.until = sooner(self.until, missed);
+            self.suspended = suspended;
+        }
         if let Some(until) = self.until.filter(|until| *until <= now && self.phase != Phase::Ended)
         {
             let loss = if self.has_overrun(until) { Loss::Overran } else { Loss::Expired };
@@ -252,10 +272,10 @@ impl State {
             && matches!(self.loss, None | Some(Loss::Overran))
     }
 
-    /// The deadline by which to plan the next renewal, if there is to be one. A renewal also finds
+    /// The deadline by which to plan the next renewal, while the hold lasts. A renewal also finds
     /// a key that is gone, so a lease that was extended past its `ttl` gets them no less often.
     pub(super) fn renews_by(&self, now: Instant) -> Option<Instant> {
-        let until = self.until.filter(|_| self.is_renewed && self.passes(Check::Held, now))?;
+        let until = self.until.filter(|_| self.passes(Check::Held, now))?;
         Some(until.min(now + self.policy.ttl))
     }
 
@@ -338,4 +358,9 @@ impl State {
     fn too_long(&self) -> Fault {
         Fault(self.key(0), LockError::too_long(self.policy.max_hold.unwrap_or_default()))
     }
+}
+
+fn sooner(deadline: Option<Instant>, by: Duration) -> Option<Instant> {
+    // The clock has room for far more than any suspension on each system that counts one.
+    deadline.map(|deadline| deadline.checked_sub(by).unwrap_or(deadline))
 }

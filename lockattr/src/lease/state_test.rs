@@ -33,6 +33,9 @@ const fn secs(seconds: u64) -> Duration {
     Duration::from_secs(seconds)
 }
 
+/// The time that the machine had spent suspended before the test.
+const AWAKE: Duration = secs(1000);
+
 pub(super) const PLAIN: Policy = Policy {
     site: Site::BUILDER,
     ttl: secs(30),
@@ -47,7 +50,7 @@ pub(super) const PLAIN: Policy = Policy {
 
 /// A hold whose keys `a`, `b` and so on last for these numbers of seconds, and a clock for it.
 fn granted(policy: Policy, spans: &[u64]) -> (State, impl Fn(u64) -> Instant + use<>) {
-    let (mut state, zero) = (State::new(policy, spans.len()), Instant::now());
+    let (mut state, zero) = (State::new(policy, spans.len(), AWAKE), Instant::now());
     for (key, span) in ["a", "b", "c"].into_iter().zip(spans) {
         state.granted(key.into(), Box::new(Inert(Token::from_text(key))), Some(zero + secs(*span)));
     }
@@ -63,7 +66,7 @@ fn started(policy: Policy, spans: &[u64]) -> (State, impl Fn(u64) -> Instant + u
 
 /// Whether it passes `Held`, `InTime` and `Unbroken`.
 fn checks(state: &mut State, now: Instant) -> [bool; 3] {
-    state.advance(now);
+    state.advance(now, AWAKE);
     [Check::Held, Check::InTime, Check::Unbroken].map(|check| state.passes(check, now))
 }
 
@@ -71,13 +74,13 @@ fn checks(state: &mut State, now: Instant) -> [bool; 3] {
 fn the_earliest_key_sets_the_deadline_and_no_late_reply_revives_it() {
     let (mut state, at) = started(PLAIN, &[30, 20]);
     assert_eq!((state.next_deadline(), checks(&mut state, at(19))), (Some(at(20)), [true; 3]));
-    state.extended(1, Some(at(50)));
+    state.extended(1, Some(at(50)), AWAKE);
     assert_eq!(state.until(), Some(at(20)));
     assert!(state.renewal_failed(LockError::unavailable("first")));
     assert!(!state.renewal_failed(LockError::unavailable("second")));
     assert_eq!(checks(&mut state, at(20)), [false, true, false]);
-    assert!(state.new_loss().is_some_and(|fault| fault.1.cause().contains("second")));
-    state.extended(2, Some(at(90)));
+    assert!(state.new_loss().is_some_and(|fault| fault.1.explanation().contains("second")));
+    state.extended(2, Some(at(90)), AWAKE);
     assert_eq!(checks(&mut state, at(21)), [false, true, false]);
     assert!(state.new_loss().is_none() && state.renews_by(at(21)).is_none());
     assert_eq!(state.next_deadline(), None);
@@ -87,8 +90,8 @@ fn the_earliest_key_sets_the_deadline_and_no_late_reply_revives_it() {
 #[test]
 fn a_renewal_never_shortens_a_lease_and_an_extension_never_delays_a_renewal() {
     let (mut state, at) = started(PLAIN, &[30]);
-    state.extended(1, Some(at(3600)));
-    state.extended(1, Some(at(40)));
+    state.extended(1, Some(at(3600)), AWAKE);
+    state.extended(1, Some(at(40)), AWAKE);
     assert_eq!((state.until(), state.renews_by(at(10))), (Some(at(3600)), Some(at(40))));
     assert_eq!(state.renews_by(at(3590)), Some(at(3600)));
 }
@@ -108,7 +111,7 @@ fn a_start_needs_a_request_only_for_a_stale_grant_min_hold_or_the_end_of_renewal
     assert_eq!(extension(unrenewed, &[30], 0), None);
     assert_eq!(extension(unrenewed, &[30, 30], 0), Some((secs(30), false)));
     let (mut state, at) = started(unrenewed, &[30, 30]);
-    assert_eq!((state.renews_by(at(1)), checks(&mut state, at(30))[0]), (None, false));
+    assert_eq!((state.terms().renewed, checks(&mut state, at(30))[0]), (false, false));
     assert!(state.fault(at(30)).1.cause().contains("`renew` is off"));
 }
 
@@ -122,7 +125,7 @@ fn max_hold_releases_only_where_no_body_runs() {
     assert_eq!(state.record(at(10)), Some((secs(10), Some(ErrorKind::HeldTooLong))));
     assert!(!state.leave(false) && !state.is_overdue(at(10)));
     assert!(!state.leave(true) && state.is_overdue(at(10)) && !state.is_shared());
-    state.advance(at(30));
+    state.advance(at(30), AWAKE);
     assert!(state.is_overdue(at(30)) && state.fault(at(30)).1.kind() == ErrorKind::HeldTooLong);
     assert!(state.leave(false) && !state.end(at(30)).was_running && !state.share());
     state.run();
@@ -155,7 +158,7 @@ fn a_key_that_the_release_finds_gone_is_a_loss_only_within_the_lease() {
     for (now, lost) in [(29, Some("b")), (30, None)] {
         let (mut state, at) = started(PLAIN, &[30, 30]);
         state.end(at(28));
-        state.advance(at(now));
+        state.advance(at(now), AWAKE);
         state.revoked(0);
         state.found_gone(1, at(now));
         assert_eq!(state.loss().as_ref().map(|fault| &*fault.0), lost);
@@ -163,4 +166,19 @@ fn a_key_that_the_release_finds_gone_is_a_loss_only_within_the_lease() {
     let (mut state, at) = granted(PLAIN, &[30]);
     state.found_gone(0, at(1));
     assert!(state.loss().is_none() && state.record(at(1)).is_none());
+}
+
+#[test]
+fn a_suspension_counts_against_every_request_that_left_before_it() {
+    let (mut state, at) = started(PLAIN, &[30]);
+    state.advance(at(1), AWAKE + secs(10));
+    assert_eq!(state.until(), Some(at(20)));
+    state.extended(1, Some(at(31)), AWAKE);
+    assert_eq!(state.until(), Some(at(21)));
+    state.extended(1, Some(at(32)), AWAKE + secs(10));
+    assert_eq!(state.until(), Some(at(32)));
+    state.granted("b".into(), Box::new(Inert(Token::from_text("b"))), Some(at(30)));
+    assert_eq!(state.until(), Some(at(20)));
+    state.advance(at(2), AWAKE + secs(28));
+    assert!(!state.passes(Check::Unbroken, at(2)));
 }

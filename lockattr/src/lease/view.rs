@@ -311,7 +311,7 @@ async fn draw(holds: &[Arc<Hold>]) -> Result<i64> {
     let queries = holds[0].watchdog().backend().queries();
     let fence = retry::once(|| queries.draw_fence(&holdings)).await?;
     for hold in holds.iter().filter(|_| !fence.is_confirmed) {
-        retry::once(|| hold.renew()).await?;
+        retry::once(|| hold.renew(None)).await?;
     }
     Ok(fence.number)
 }

@@ -2,12 +2,16 @@
 //!
 //! A short hold costs that task nothing: it is woken only for a lease that is due before it would
 //! wake anyway.
+//!
+//! After a *disruption*, when the server may have lost keys, every hold is due at once. So one that is
+//! not renewed is booked too, for its end.
 
 use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
 
+use futures_util::future::OptionFuture;
 use tokio::sync::Notify;
 use tokio::time::Instant;
 
@@ -29,6 +33,7 @@ pub(crate) struct Watchdog {
     process: Process,
     origin: Instant,
     next_booking: AtomicU64,
+    disruptions: AtomicU64,
     schedule: Mutex<Schedule>,
     sooner: Arc<Notify>,
 }
@@ -45,6 +50,8 @@ struct Schedule {
 pub(super) struct Booking {
     number: u64,
     due: Option<Instant>,
+    /// The count of disruptions when the last request left that has confirmed the hold.
+    pub(super) confirmed_after: u64,
 }
 
 impl Booking {
@@ -67,6 +74,7 @@ impl Watchdog {
             process: Process::current(),
             origin: Instant::now(),
             next_booking: AtomicU64::new(0),
+            disruptions: AtomicU64::new(0),
             schedule,
             sooner,
         })
@@ -90,7 +98,12 @@ impl Watchdog {
     }
 
     pub(super) fn booking(&self) -> Booking {
-        Booking { number: self.next_booking.fetch_add(1, Ordering::Relaxed), due: None }
+        let number = self.next_booking.fetch_add(1, Ordering::Relaxed);
+        Booking { number, due: None, confirmed_after: self.disruptions() }
+    }
+
+    pub(super) fn disruptions(&self) -> u64 {
+        self.disruptions.load(Ordering::SeqCst)
     }
 
     /// A third of the way through the lease, rounded down so that neighbours share a request.
@@ -117,12 +130,19 @@ impl Watchdog {
         let Some(due) = due else { return };
         schedule.due.insert((due, booking.number), hold.clone());
         if !std::mem::replace(&mut schedule.is_running, true) {
-            self.backend.spawn(Box::pin(watch(Arc::downgrade(self), self.sooner.clone())));
+            let (sooner, disrupted) = (self.sooner.clone(), self.backend.disruptions());
+            self.backend.spawn(Box::pin(watch(Arc::downgrade(self), sooner, disrupted)));
         }
         if schedule.wakes_at.is_none_or(|planned| due < planned) {
             schedule.wakes_at = Some(due);
             self.sooner.notify_one();
         }
+    }
+
+    /// Counts a disruption, and gives the holds to book again. Any that is booked later sees the new count.
+    fn disrupt(&self) -> Vec<Arc<Hold>> {
+        self.disruptions.fetch_add(1, Ordering::SeqCst);
+        locked(&self.schedule).due.values().cloned().collect()
     }
 
     /// Starts the renewals that are due, and says when to look again.
@@ -164,11 +184,20 @@ impl Drop for Watchdog {
 }
 
 /// It ends with the client.
-async fn watch(watchdog: Weak<Watchdog>, sooner: Arc<Notify>) {
+async fn watch(watchdog: Weak<Watchdog>, sooner: Arc<Notify>, disrupted: Arc<Notify>) {
     while let Some(next) = watchdog.upgrade().map(|watchdog| watchdog.start_due()) {
         tokio::task::yield_now().await;
-        if next.is_none_or(|next| Instant::now() < next) {
-            timeout_at(next, sooner.notified()).await;
+        let is_early = next.is_none_or(|next| Instant::now() < next);
+        tokio::select! {
+            biased;
+            () = disrupted.notified() => {
+                let holds = watchdog.upgrade().map(|watchdog| watchdog.disrupt());
+                for burst in holds.unwrap_or_default().chunks(BURST) {
+                    burst.iter().for_each(Hold::book_again);
+                    tokio::task::yield_now().await;
+                }
+            }
+            _ = OptionFuture::from(is_early.then(|| timeout_at(next, sooner.notified()))) => {}
         }
     }
 }

@@ -193,7 +193,8 @@ impl Job {
             }
             tokio::select! {
                 () = guard.lost() => {}
-                () = sleep(spare) => {}
+                // A timer stands still while the machine is suspended, and the lease does not.
+                () = sleep(spare.min(Duration::from_millis(50))) => {}
             }
         }
     }

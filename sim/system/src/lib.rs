@@ -144,3 +144,7 @@ pub fn random() -> u32 {
 pub fn unix_millis() -> u64 {
     1_800_000_000_000 + turmoil::sim_elapsed().unwrap_or_default().as_millis() as u64
 }
+
+pub fn time_suspended() -> std::time::Duration {
+    std::time::Duration::ZERO
+}

@@ -138,7 +138,10 @@ impl Link {
     pub(super) async fn idle(&mut self) {
         tokio::select! {
             biased;
-            Some(()) = OptionFuture::from(self.connection.as_mut().map(Connection::idle)) => self.connection = None,
+            Some(()) = OptionFuture::from(self.connection.as_mut().map(Connection::idle)) => {
+                self.connection = None;
+                self.tasks.server.lines.disrupted();
+            }
             Some(arrival) = self.arrivals.recv() => self.adopt(arrival),
         }
     }

@@ -99,7 +99,7 @@ impl Postgres {
 }
 
 impl Store for Postgres {
-    fn abilities(&self) -> Abilities {
+    fn abilities(&self, _key: &Key) -> Abilities {
         Abilities { has_queue: true, confirms_grants: false }
     }
 

@@ -6,7 +6,7 @@ use std::time::Duration;
 use redis::Value;
 use tokio::time::Instant;
 
-use super::transport::{Listener, Net, Plan, Request, Script};
+use super::transport::{Listener, Net, Plan, Purpose, Request, Script};
 use super::{probe, wire};
 use crate::backend::remote::Lines;
 use crate::backend::remote::store::{
@@ -45,18 +45,16 @@ pub(super) struct Native {
     announcements: Option<Arc<str>>,
     /// The zero of the clock readings that waiters leave in Redis.
     epoch: Instant,
-    is_replicated: bool,
 }
 
 impl Native {
     pub(super) fn new(plan: Plan, settings: &Settings, mint: &Mint, lines: Arc<Lines>) -> Self {
         let epoch = Instant::now();
-        let listener = move |push: Option<(&str, &str)>| {
-            let Some((_, message)) = push else { return lines.unsubscribed() };
-            if let Some((key, serial, from, span)) = hand_off(message, epoch) {
+        let listener = wire::listener(lines, move |lines, _channel, text| {
+            if let Some((key, serial, from, span)) = hand_off(text, epoch) {
                 lines.hand_off(key, serial, from, span);
             }
-        };
+        });
         Self { epoch, ..Self::listening(plan, settings, mint, listener) }
     }
 
@@ -64,16 +62,14 @@ impl Native {
     pub(super) fn voter(plan: Plan, settings: &Settings, mint: &Mint, lines: Arc<Lines>) -> Self {
         let base: Arc<str> = format!("{}lockattr:freed:", settings.prefix().as_str()).into();
         let announcements = Some(base.clone());
-        let listener = move |push: Option<(&str, &str)>| match push {
-            Some((channel, _)) => lines.freed(channel.strip_prefix(&*base).unwrap_or_default()),
-            None => lines.unsubscribed(),
-        };
+        let listener = wire::listener(lines, move |lines, channel, _text| {
+            lines.freed(channel.strip_prefix(&*base).unwrap_or_default());
+        });
         Self { announcements, ..Self::listening(plan, settings, mint, listener) }
     }
 
     fn listening(plan: Plan, settings: &Settings, mint: &Mint, listener: impl Listener) -> Self {
         Self {
-            is_replicated: plan.waits_for_replicas(),
             net: plan.open(listener),
             client: mint.client().clone(),
             prefix: settings.prefix(),
@@ -112,7 +108,11 @@ impl Native {
             None => request.arg(""),
         };
         // A full server can fail an ask, and would fail the other keys' requests with it.
-        let request = if batch.asks.is_empty() { request.mergeable() } else { request.listed() };
+        let request = if batch.asks.is_empty() {
+            request.mergeable()
+        } else {
+            request.listed().purpose(Purpose::Grant)
+        };
         request
             .arg(wire::steps(batch, u64::try_from(self.epoch.elapsed().as_millis()).unwrap_or(0)))
     }
@@ -128,8 +128,8 @@ fn hand_off(message: &str, epoch: Instant) -> Option<(&str, u64, Instant, Durati
 }
 
 impl Store for Native {
-    fn abilities(&self) -> Abilities {
-        Abilities { has_queue: true, confirms_grants: self.is_replicated }
+    fn abilities(&self, key: &Key) -> Abilities {
+        Abilities { has_queue: true, confirms_grants: self.net.waits_for_replicas(key) }
     }
 
     fn try_lock(&self, key: &Key, token: &Token, terms: Terms) -> Sent<Attempt> {
@@ -141,7 +141,8 @@ impl Store for Native {
             .arg(&token.text)
             .arg("NX")
             .arg("PX")
-            .arg(millis(terms.ttl));
+            .arg(millis(terms.ttl))
+            .purpose(Purpose::Grant);
         wire::send_tracked(&self.net, self.for_vote(request).replicated(), wire::SET)
     }
 
@@ -188,11 +189,12 @@ impl Store for Native {
 
     fn transfer(&self, from: &Token, to: &Holding, terms: Terms) -> Sent<bool> {
         let request = self.request("transfer", &to.key).arg(&to.token.text).arg(millis(terms.ttl));
-        wire::send_tracked(&self.net, request.arg(&from.text).replicated(), wire::STATUS)
+        let request = request.arg(&from.text).purpose(Purpose::Grant);
+        wire::send_tracked(&self.net, request.replicated(), wire::STATUS)
     }
 
     fn inspect(&self, key: &Key) -> Pending<Option<LockInfo>> {
-        wire::send(&self.net, self.request("inspect", key), wire::INFO)
+        wire::send(&self.net, self.request("inspect", key).purpose(Purpose::Inspection), wire::INFO)
     }
 
     fn force_release(&self, key: &Key) -> Pending<bool> {

@@ -5,7 +5,7 @@ use std::sync::LazyLock;
 use futures_util::future::try_join_all;
 use redis::Value;
 
-use super::transport::{Net, Request, Script, parse};
+use super::transport::{Net, Purpose, Request, Script, parse};
 use crate::env;
 use crate::types::error::{ErrorKind, LockError, Result};
 use crate::types::key::{Key, Prefix};
@@ -43,6 +43,7 @@ async fn probe(net: &Net, key: &Key, format: &'static str) -> Result<()> {
             .send(
                 request
                     .arg(format)
+                    .purpose(Purpose::Grant)
                     .replicated()
                     .expecting(|reply| matches!(reply, Value::BulkString(_))),
             )

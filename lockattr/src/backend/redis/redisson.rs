@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use super::transport::{Net, Plan, Request, Script};
+use super::transport::{Net, Plan, Purpose, Request, Script};
 use super::{probe, wire};
 use crate::backend::remote::Lines;
 use crate::backend::remote::store::{Abilities, Attempt, Batch, Holding, Report, Sent, Store};
@@ -26,22 +26,19 @@ const FENCE_COUNTER: &str = "redisson_lock_token:";
 pub(super) struct Redisson {
     net: Net,
     prefix: Prefix,
-    is_replicated: bool,
 }
 
 impl Redisson {
     pub(super) fn new(plan: Plan, settings: &Settings, lines: Arc<Lines>) -> Self {
-        let is_replicated = plan.waits_for_replicas();
-        let net = plan.open(move |push: Option<(&str, &str)>| {
-            let Some((channel, _)) = push else { return lines.unsubscribed() };
+        let net = plan.open(wire::listener(lines, |lines, channel, _text| {
             // The locks `a` and `{a}` share one channel.
             let name = channel.strip_prefix(CHANNEL).unwrap_or_default();
             let unwrapped = name.strip_prefix('{').and_then(|name| name.strip_suffix('}'));
             for key in [name].into_iter().chain(unwrapped) {
                 lines.freed(key);
             }
-        });
-        Self { net, prefix: settings.prefix(), is_replicated }
+        }));
+        Self { net, prefix: settings.prefix() }
     }
 
     fn request(&self, verb: &'static str, key: &Key) -> Request {
@@ -62,8 +59,8 @@ fn helper_name(kind: &str, key: &str) -> String {
 }
 
 impl Store for Redisson {
-    fn abilities(&self) -> Abilities {
-        Abilities { has_queue: false, confirms_grants: self.is_replicated }
+    fn abilities(&self, key: &Key) -> Abilities {
+        Abilities { has_queue: false, confirms_grants: self.net.waits_for_replicas(key) }
     }
 
     fn supports(&self, limit: Limit) -> Result<()> {
@@ -78,11 +75,14 @@ impl Store for Redisson {
     fn try_lock(&self, key: &Key, token: &Token, terms: Terms) -> Sent<Attempt> {
         let request =
             self.request("exchange", key).arg(wire::steps(&Batch::one_try(token, terms), 0));
-        wire::send_tracked(&self.net, request.replicated(), wire::ATTEMPT)
+        wire::send_tracked(&self.net, request.purpose(Purpose::Grant).replicated(), wire::ATTEMPT)
     }
 
     fn exchange(&self, key: &Key, batch: &Batch) -> Sent<Report> {
         let mut request = self.request("exchange", key).arg(wire::steps(batch, 0));
+        if !batch.asks.is_empty() {
+            request = request.purpose(Purpose::Grant);
+        }
         if batch.listens {
             request = request.listening(helper_name(CHANNEL, key));
         }
@@ -107,7 +107,8 @@ impl Store for Redisson {
 
     fn transfer(&self, from: &Token, to: &Holding, terms: Terms) -> Sent<bool> {
         let request = self.request("transfer", &to.key).arg(&to.token.text).arg(millis(terms.ttl));
-        wire::send_tracked(&self.net, request.arg(&from.text).replicated(), wire::STATUS)
+        let request = request.arg(&from.text).purpose(Purpose::Grant);
+        wire::send_tracked(&self.net, request.replicated(), wire::STATUS)
     }
 
     fn inspect(&self, key: &Key) -> Pending<Option<LockInfo>> {

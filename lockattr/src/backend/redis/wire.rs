@@ -1,13 +1,15 @@
 //! The arguments and replies that `lock.lua` and `redisson.lua` have in common.
 
 use std::fmt::Write;
+use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::FutureExt;
 use futures_util::future::try_join_all;
 use redis::{FromRedisValue, Value};
 
-use super::transport::{Net, Reply, Request, odd_reply, parse};
+use super::transport::{Listener, Net, News, Reply, Request, odd_reply, parse};
+use crate::backend::remote::Lines;
 use crate::backend::remote::store::{Answer, Ask, Attempt, Batch, Report, Sent};
 use crate::backend::{Fence, Pending};
 use crate::env;
@@ -47,6 +49,18 @@ pub(super) const CONFIRMED_FENCE: Reader<Fence> = Reader {
     read: |reply| fence(reply).map(|(number, is_confirmed)| Fence { number, is_confirmed }),
 };
 pub(super) const INFO: Reader<Option<LockInfo>> = Reader { fits: is_info, read: info };
+
+/// Passes a connection's news on to `lines`. `on_message` gets each channel and text that is published.
+pub(super) fn listener(
+    lines: Arc<Lines>,
+    on_message: impl Fn(&Lines, &str, &str) + Send + Sync + 'static,
+) -> impl Listener {
+    move |news: News<'_>| match news {
+        News::Message { channel, text } => on_message(&lines, channel, text),
+        News::Unsubscribed => lines.unsubscribed(),
+        News::Disrupted => lines.disrupted(),
+    }
+}
 
 pub(super) fn send<T: 'static>(net: &Net, request: Request, reader: Reader<T>) -> Pending<T> {
     Box::pin(net.send(request.expecting(reader.fits)).map(move |reply| (reader.read)(reply?)))

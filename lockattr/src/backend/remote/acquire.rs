@@ -112,7 +112,7 @@ impl Bidder {
                 if self.bid.wait == Wait::Never && self.evidence.holder().is_some() {
                     return Err(self.error());
                 }
-                if self.remote.store.abilities().has_queue {
+                if self.remote.store.abilities(key).has_queue {
                     return Ok(None);
                 }
             }
@@ -158,8 +158,8 @@ impl Bidder {
         self.stage = Stage::Idle;
         match end {
             End::Granted(token, doubt, Offer { until, run, .. }) => {
-                let is_alone =
-                    !remote.store.abilities().has_queue && self.bid.terms.limit == Limit::EXCLUSIVE;
+                let is_alone = !remote.store.abilities(&key).has_queue
+                    && self.bid.terms.limit == Limit::EXCLUSIVE;
                 let holding = Holding { key, token, is_alone };
                 let remark = Remark::new(&remote, &holding, &self.bid);
                 let history = History { waited: Some(arrived..Instant::now()), run, remark };

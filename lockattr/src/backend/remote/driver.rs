@@ -32,7 +32,8 @@ pub(super) async fn drive(remote: Arc<Remote>, key: Key, sooner: Arc<Notify>) {
     let (mut event, mut receipt) = (Event::Woken, Receipt::default());
     loop {
         let mut failed_release = None;
-        let stepped = remote.lines.step(&key, |line, now| match event {
+        let abilities = remote.store.abilities(&key);
+        let stepped = remote.lines.step(&key, abilities, |line, now| match event {
             Event::Exchanged(Ok(report)) => line.reported(report, now),
             Event::Exchanged(Err(failure)) => failed_release = line.failed(failure, now),
             Event::Confirmed((serial, sent, held)) => line.confirmed(serial, sent, held, now),

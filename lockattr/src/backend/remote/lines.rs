@@ -9,6 +9,7 @@ use tokio::sync::Notify;
 use tokio::time::Instant;
 
 use super::line::{Line, Step};
+use super::store::Abilities;
 use super::timing::trusted_until;
 use crate::types::key::Key;
 use crate::types::locked;
@@ -19,6 +20,7 @@ pub(crate) struct Lines {
     /// Spares uncontended calls the mutex.
     has_any: AtomicBool,
     beat: OnceLock<Instant>,
+    pub(super) disruptions: Arc<Notify>,
 }
 
 /// An event for a line, which is told the time.
@@ -70,6 +72,11 @@ impl Lines {
         locked(&self.table).values_mut().for_each(|driven| driven.change(poll));
     }
 
+    /// The server has hung up or been replaced, so it may have lost keys.
+    pub(crate) fn disrupted(&self) {
+        self.disruptions.notify_one();
+    }
+
     /// Also gives what wakes the driver, if the line is new and needs one.
     pub(super) fn open<T>(
         &self,
@@ -103,10 +110,16 @@ impl Lines {
     }
 
     /// Applies an event, and steps the line. A line that is finished is removed.
-    pub(super) fn step(&self, key: &str, event: impl Change<()>) -> Option<Step> {
+    pub(super) fn step(
+        &self,
+        key: &str,
+        abilities: Abilities,
+        event: impl Change<()>,
+    ) -> Option<Step> {
         let mut lines = locked(&self.table);
         let (count, now, driven) = (lines.len(), Instant::now(), lines.get_mut(key)?);
         driven.line.pace.lines = (count, *self.beat.get_or_init(|| now));
+        driven.line.abilities = abilities;
         event(&mut driven.line, now);
         let step = driven.line.step(now);
         match &step {

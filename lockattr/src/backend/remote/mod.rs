@@ -33,6 +33,7 @@ use std::time::Duration;
 
 use futures_util::TryFutureExt;
 use futures_util::future::{BoxFuture, try_join};
+use tokio::sync::Notify;
 use tokio::time::Instant;
 
 use super::timing::RoundTrip;
@@ -104,7 +105,7 @@ impl Remote {
 
     /// Changes the key's line, which is started if there is none.
     fn open_line<T>(self: &Arc<Self>, key: &Key, change: impl Change<T>) -> T {
-        let new = || Line::new(self.store.abilities(), self.mint.clone(), Instant::now());
+        let new = || Line::new(self.store.abilities(key), self.mint.clone(), Instant::now());
         let (result, sooner) = self.lines.open(key, new, change);
         if let Some(sooner) = sooner {
             env::spawn_background(driver::drive(self.clone(), key.clone(), sooner));
@@ -158,6 +159,10 @@ impl Backend for Remote {
 
     fn spawn(&self, task: BoxFuture<'static, ()>) {
         env::spawn_background(task);
+    }
+
+    fn disruptions(&self) -> Arc<Notify> {
+        self.lines.disruptions.clone()
     }
 
     fn queries(&self) -> &dyn Queries {

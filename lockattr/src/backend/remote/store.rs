@@ -47,7 +47,8 @@ use crate::types::token::Token;
 pub(crate) const GRACE: Duration = Duration::from_millis(1500);
 
 pub(crate) trait Store: Queries {
-    fn abilities(&self) -> Abilities;
+    /// They can change, as when a replica connects.
+    fn abilities(&self, key: &Key) -> Abilities;
 
     /// Fails with `Config` for a limit that it cannot enforce.
     fn supports(&self, _limit: Limit) -> Result<()> {

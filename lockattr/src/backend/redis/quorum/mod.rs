@@ -166,7 +166,7 @@ fn support(views: &Votes<Option<LockInfo>>, view: &Option<LockInfo>) -> usize {
 }
 
 impl Store for Quorum {
-    fn abilities(&self) -> Abilities {
+    fn abilities(&self, _key: &Key) -> Abilities {
         Abilities { has_queue: false, confirms_grants: false }
     }
 

@@ -2,6 +2,8 @@
 -- costs anything. docs/protocol.md gives the format and the reasons.
 --
 -- KEYS: the locks. ARGV: verb, wake-up channel prefix, 'sharded' or '', then the verb's own.
+--
+-- Its hash must differ from those in `UNPREFIXED_RELEASES`, by which a client recognises an earlier release.
 local call, verb = redis.call, ARGV[1]
 
 -- By far the most common request: one release, with nobody waiting.

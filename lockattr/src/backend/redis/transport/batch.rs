@@ -41,7 +41,8 @@ impl Job {
 
     pub(super) fn answer(self, value: Value, replicated: &Result<()>) {
         self.request.receipt.iter().for_each(Receipt::answer);
-        let _ = self.reply.send(Ok(Reply { value, replicated: replicated.clone() }));
+        let replicated = if self.request.replicated { replicated.clone() } else { Ok(()) };
+        let _ = self.reply.send(Ok(Reply { value, replicated }));
     }
 }
 
@@ -49,8 +50,10 @@ impl Job {
 pub(super) struct Batch {
     pub(super) sent: Instant,
     pub(super) parts: Vec<Part>,
-    /// If not zero, the pipeline ends in a `WAIT` for this many replicas.
-    pub(super) acks: usize,
+    /// How many replicas must have its writes, if any request needs that. Unless it is zero, a `WAIT` follows the parts.
+    pub(super) acks: Option<usize>,
+    /// The pipeline ends in an `INFO`, which counts the replicas again.
+    pub(super) recounts: bool,
 }
 
 #[expect(clippy::large_enum_variant, reason = "a box would cost each request an allocation")]

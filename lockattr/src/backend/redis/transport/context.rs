@@ -16,15 +16,29 @@ pub(super) enum Acks {
     Connected,
 }
 
-/// Takes a channel and its message, or `None` when a connection has ended with its subscriptions.
-pub(crate) trait Listener: Fn(Option<(&str, &str)>) + Send + Sync + 'static {}
-impl<F: Fn(Option<(&str, &str)>) + Send + Sync + 'static> Listener for F {}
+/// What a server's connections tell their client, apart from replies.
+#[derive(Clone, Copy)]
+pub(crate) enum News<'a> {
+    Message {
+        channel: &'a str,
+        text: &'a str,
+    },
+    /// A connection has ended with its subscriptions.
+    Unsubscribed,
+    /// The server has hung up or been replaced, so it may have lost keys.
+    Disrupted,
+}
+
+pub(crate) trait Listener: Fn(News<'_>) + Send + Sync + 'static {}
+impl<F: Fn(News<'_>) + Send + Sync + 'static> Listener for F {}
 
 pub(super) struct Context {
     pub(super) io_timeout: Duration,
     pub(super) connect_timeout: Duration,
     pub(super) acks: Acks,
     pub(super) is_cluster: bool,
+    /// The URL names one address, which may be a proxy's.
+    pub(super) is_single: bool,
     pub(super) is_resp2: bool,
     pub(super) database: i64,
     pub(super) credentials: Option<Credentials>,
@@ -34,5 +48,9 @@ pub(super) struct Context {
     pub(super) listener: Box<dyn Listener>,
     /// A subscription has been refused or left out.
     pub(super) lacks_wake_ups: AtomicBool,
-    pub(super) eviction_warned: AtomicBool,
+    /// False for a sentinel.
+    pub(super) stores_locks: bool,
+    pub(super) allows_eviction: bool,
+    /// The hashes of scripts whose presence shows processes that lock under another default prefix.
+    pub(super) earlier_scripts: &'static [&'static str],
 }

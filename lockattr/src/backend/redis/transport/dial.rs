@@ -3,18 +3,20 @@
 //! It asks for RESP3, which carries wake-ups beside replies. A server that refuses `HELLO`, or a
 //! proxy that hangs up on it, is dialled again and spoken to in RESP2.
 
+use std::io;
 use std::sync::Arc;
-use std::sync::atomic::Ordering;
 
 use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 use redis::aio::{AsyncPushSender, MultiplexedConnection};
 use redis::{
-    AsyncConnectionConfig, InfoDict, ProtocolVersion, PushInfo, PushKind, RedisConnectionInfo,
-    RedisError, RedisResult, Value,
+    AsyncConnectionConfig, ProtocolVersion, PushInfo, PushKind, RedisConnectionInfo, RedisError,
+    RedisResult, Value,
 };
 use tokio::io::{AsyncRead, AsyncWrite};
+use tokio::time::Instant;
 
+use super::context::News;
 use super::failure::{self, Greeting};
 use super::server::Server;
 use super::status::Status;
@@ -43,6 +45,7 @@ pub(super) struct Connection {
     pub(super) dialect: Dialect,
     /// What it logged in with.
     pub(super) credentials: Option<Credentials>,
+    pub(super) answers_info: bool,
 }
 
 pub(super) async fn dial(server: &Server, status: &Arc<Status>) -> Result<Connection> {
@@ -53,7 +56,9 @@ pub(super) async fn dial(server: &Server, status: &Arc<Status>) -> Result<Connec
             _ => "",
         };
         match push.kind {
-            PushKind::Message | PushKind::SMessage => (context.listener)(Some((text(0), text(1)))),
+            PushKind::Message | PushKind::SMessage => {
+                (context.listener)(News::Message { channel: text(0), text: text(1) })
+            }
             // The channel's slot has moved away.
             PushKind::SUnsubscribe => drop(locked(&status.channels).remove(text(0))),
             _ => {}
@@ -122,6 +127,7 @@ async fn log_in(
                     driver: driver.boxed(),
                     dialect: Dialect::Resp3,
                     credentials: credentials.cloned(),
+                    answers_info: false,
                 };
                 return connection.prepare(server, redis::pipe()).await.map_err(explain);
             }
@@ -142,7 +148,8 @@ async fn log_in(
         // A server that is going down hangs up too, and must not pass for connected.
         None => first.cmd("PING"),
     };
-    Connection { redis, driver: driver.boxed(), dialect, credentials: credentials.cloned() }
+    let (driver, credentials) = (driver.boxed(), credentials.cloned());
+    Connection { redis, driver, dialect, credentials, answers_info: false }
         .prepare(server, first)
         .await
         .map_err(explain)
@@ -168,63 +175,75 @@ async fn open(server: &Server) -> RedisResult<Box<dyn Stream>> {
 }
 
 impl Connection {
-    /// Sends `first`, selects the database, and looks at the eviction policy.
-    async fn prepare(mut self, server: &Server, mut first: redis::Pipeline) -> RedisResult<Self> {
-        if server.context.database != 0 {
-            first.cmd("SELECT").arg(server.context.database);
+    /// Sends the `set_up` commands, selects the database, and reads the server's health, all at once.
+    async fn prepare(mut self, server: &Server, mut set_up: redis::Pipeline) -> RedisResult<Self> {
+        let context = &server.context;
+        if context.database != 0 {
+            set_up.cmd("SELECT").arg(context.database);
         }
-        let (mut redis, is_terse) = (self.redis.clone(), self.dialect == Dialect::Terse);
-        let preparing = async move {
-            if !first.is_empty() {
-                for reply in redis.send_packed_commands(&first, 0, first.len()).await? {
-                    match reply.extract_error() {
-                        // The user lacks `PING`, but the server is there.
-                        Err(error)
-                            if error.code() == Some("NOPERM")
-                                && error.to_string().contains("'ping'") => {}
-                        reply => drop(reply?),
-                    }
-                }
-            }
-            if is_terse { Ok(()) } else { warn_of_eviction(server, redis).await }
-        };
-        tokio::select! {
+        let may_be_proxy = context.is_single && self.dialect == Dialect::Terse;
+        let mut all = set_up.clone();
+        for hash in context.earlier_scripts {
+            // It changes nothing. A proxy needs a key to route by, and a cluster's node may not own it.
+            let keys: &[&str] = if may_be_proxy { &["lock:lockattr:ping"] } else { &[] };
+            all.cmd("EVALSHA").arg(hash).arg(keys.len()).arg(keys).arg("is_lock");
+        }
+        if context.stores_locks && !may_be_proxy {
+            all.cmd("INFO");
+        }
+        if all.is_empty() {
+            return Ok(self);
+        }
+        let mut replies = tokio::select! {
             biased;
-            prepared = preparing => prepared?,
-            () = &mut self.driver => return Err(std::io::Error::from(std::io::ErrorKind::ConnectionAborted).into()),
+            replies = self.redis.send_packed_commands(&all, 0, all.len()) => replies?.into_iter(),
+            () = &mut self.driver => return Err(io::Error::from(io::ErrorKind::ConnectionAborted).into()),
+        };
+        replies.by_ref().take(set_up.len()).try_for_each(check_set_up)?;
+        let scripts: Vec<_> = replies.by_ref().take(context.earlier_scripts.len()).collect();
+        let info = replies.next().map(info).transpose()?.flatten();
+
+        let mut health = locked(&server.health);
+        health.has_earlier_release = scripts.iter().any(has_run);
+        let has_restarted = health.read(
+            info.as_deref().unwrap_or_default(),
+            context.allows_eviction,
+            Instant::now(),
+        );
+        drop(health);
+        if has_restarted {
+            (context.listener)(News::Disrupted);
         }
-        Ok(self)
+        Ok(Self { answers_info: info.is_some(), ..self })
     }
 }
 
-/// `None` if the server refuses, as it does a user who may not run `INFO`.
-pub(super) async fn info(
-    mut redis: MultiplexedConnection,
-    section: &str,
-) -> RedisResult<Option<String>> {
-    match redis::cmd("INFO").arg(section).query_async(&mut redis).await {
-        Ok(Value::BulkString(text)) => Ok(String::from_utf8(text).ok()),
-        Ok(Value::VerbatimString { text, .. }) => Ok(Some(text)),
-        Ok(_) => Err(std::io::Error::other("it gave a reply of an unexpected shape").into()),
-        Err(error) if error.code().is_some() => Ok(None),
-        Err(error) => Err(error),
+fn check_set_up(reply: Value) -> RedisResult<()> {
+    match reply.extract_error() {
+        // The user lacks `PING`, but the server is there.
+        Err(error) if error.code() == Some("NOPERM") && error.to_string().contains("'ping'") => {
+            Ok(())
+        }
+        reply => reply.map(drop),
     }
 }
 
-/// Asks each server once, and warns once for each client.
-async fn warn_of_eviction(server: &Server, redis: MultiplexedConnection) -> RedisResult<()> {
-    let warned = &server.context.eviction_warned;
-    if !warned.load(Ordering::Relaxed)
-        && !server.eviction_checked.swap(true, Ordering::Relaxed)
-        && let Some(info) = info(redis, "memory").await?
-        && let Some(policy) = InfoDict::new(&info)
-            .get::<String>("maxmemory_policy")
-            .filter(|policy| policy != "noeviction")
-        && !warned.swap(true, Ordering::Relaxed)
-    {
-        let server = server.name.clone();
-        let advice = "Redis may evict locks when it is full; set maxmemory-policy to noeviction";
-        env::report(move || tracing::warn!(server, policy, "{advice}"));
+/// Whether a reply to `EVALSHA` comes from the script, which may have failed for lack of a key.
+fn has_run(reply: &Value) -> bool {
+    match reply {
+        Value::ServerError(error) => {
+            error.details().is_some_and(|text| text.contains("user_script"))
+        }
+        _ => true,
     }
-    Ok(())
+}
+
+/// Reads a reply to `INFO`. `None` if the server refuses, as it does a user who may not run that.
+pub(super) fn info(reply: Value) -> io::Result<Option<String>> {
+    match reply {
+        Value::BulkString(text) => Ok(String::from_utf8(text).ok()),
+        Value::VerbatimString { text, .. } => Ok(Some(text)),
+        Value::ServerError(_) => Ok(None),
+        _ => Err(io::Error::other("it gave a reply of an unexpected shape")),
+    }
 }

@@ -8,7 +8,6 @@
 use std::collections::VecDeque;
 use std::pin::pin;
 use std::sync::Arc;
-use std::time::Duration;
 
 use futures_util::FutureExt;
 use futures_util::future::Fuse;
@@ -17,8 +16,8 @@ use redis::aio::MultiplexedConnection;
 use tokio::time::{Instant, sleep, sleep_until, timeout};
 
 use super::batch::{Batch, Job};
-use super::context::Acks;
-use super::dial::{self, Connection, dial};
+use super::context::News;
+use super::dial::{Connection, dial};
 use super::failure::Detour;
 use super::server::Server;
 use super::session::Session;
@@ -26,13 +25,9 @@ use super::status::Status;
 use crate::backend::timing::{DIAL_AGAIN, MAX_CONNECTION_AGE};
 use crate::env;
 use crate::types::error::{LockError, Result};
-use crate::types::locked;
 
 /// Enough to keep both ends busy. Beyond it, requests wait and so form larger batches.
 const MAX_IN_FLIGHT: usize = 4;
-
-/// For how long the primary's count of its replicas is used. A replica reports to it this often.
-const COUNT_IS_FRESH: Duration = Duration::from_secs(1);
 
 /// Gives the successor. The jobs in `unsent` have not left.
 pub(super) async fn feed(
@@ -50,7 +45,6 @@ pub(super) async fn feed(
     let send_elsewhere = |job: Job| job.detour(Detour::Reconnect(silence()));
     // Each `WAIT` can take half the timeout, so two in flight could pass for a dead connection.
     let (window, with_urgent) = if waits { (1, 1) } else { (MAX_IN_FLIGHT, 2 * MAX_IN_FLIGHT) };
-    let mut replicas = Replicas::default();
     let (mut batches, mut replies) = (VecDeque::<Batch>::new(), FuturesOrdered::new());
     let mut closed = pin!(status.closed.notified());
     // Left running between batches: setting a timer for each would cost more than its rare firing.
@@ -68,23 +62,7 @@ pub(super) async fn feed(
         }
         let is_held_back = successor.is_some() || (is_dialling && now > heard + MAX_CONNECTION_AGE);
         if !unsent.is_empty() && !is_held_back {
-            let needed = replicas.needed(server, &redis, waits);
-            let time_out = || {
-                let out_of_time = unsent.extract_if(.., |job| !job.has_time());
-                out_of_time.chain(mailbox.shed(|_| false)).for_each(send_elsewhere);
-                batches.iter_mut().for_each(|batch| batch.time_out(&silence().in_doubt()));
-            };
-            let acks = if waits {
-                status.patiently(server, io_timeout, needed, time_out).await
-            } else {
-                Some(needed.await)
-            };
-            let acks = match acks {
-                Some(Ok(acks)) => acks,
-                Some(Err(error)) => break failure(&format!("failed: {error}")),
-                None => break silence(),
-            };
-            let (batch, pipeline) = session.pack(unsent.drain(..), acks);
+            let (batch, pipeline) = session.pack(unsent.drain(..));
             if !pipeline.is_empty() {
                 let mut redis = redis.clone();
                 replies.push_back(async move {
@@ -109,7 +87,10 @@ pub(super) async fn feed(
             Some(reply) = replies.next() => {
                 let values = match reply {
                     Ok(values) => values,
-                    Err(error) => break LockError::unavailable("the connection failed").privately(format_args!("{}: {error}", server.name)),
+                    Err(error) => {
+                        (server.context.listener)(News::Disrupted);
+                        break LockError::unavailable("the connection failed").privately(format_args!("{}: {error}", server.name));
+                    }
                 };
                 let Some(batch) = batches.front().is_some_and(|batch| session.fits(batch, &values)).then(|| batches.pop_front()).flatten() else {
                     // Every later reply may belong to another request than it seems to.
@@ -117,9 +98,7 @@ pub(super) async fn feed(
                 };
                 heard = Instant::now();
                 status.took(heard - batch.sent);
-                if session.unpack(batch, values, unsent) {
-                    replicas = Replicas::default();
-                }
+                session.unpack(batch, values, unsent);
                 if std::mem::take(&mut is_new) && mailbox.is_open() {
                     server.answered();
                 }
@@ -147,36 +126,4 @@ pub(super) async fn feed(
     mailbox.close();
     batches.into_iter().for_each(|batch| batch.fail(&error.clone().in_doubt()));
     Err(error)
-}
-
-/// The primary's own count of its replicas, and when it was read.
-#[derive(Default)]
-struct Replicas(Option<(usize, Instant)>);
-
-impl Replicas {
-    async fn needed(
-        &mut self,
-        server: &Server,
-        redis: &MultiplexedConnection,
-        waits: bool,
-    ) -> redis::RedisResult<usize> {
-        match server.context.acks {
-            Acks::Exactly(count) if waits => return Ok(count),
-            Acks::Connected if waits => {}
-            _ => return Ok(0),
-        }
-        if self.0.is_none_or(|(_, read)| read.elapsed() > COUNT_IS_FRESH) {
-            // A user who may not run `INFO` has only the topology's count.
-            let info = dial::info(redis.clone(), "replication").await?.unwrap_or_default();
-            self.0 =
-                Some((info.lines().filter(|line| is_live_replica(line)).count(), Instant::now()));
-        }
-        Ok(self.0.map_or(0, |(count, _)| count).max(locked(&server.replicas).0))
-    }
-}
-
-/// Reads `slave0:ip=..,state=online,offset=..,lag=0`. A replica reports every second.
-fn is_live_replica(line: &str) -> bool {
-    let lag = line.split(',').find_map(|field| field.strip_prefix("lag=")?.parse::<u32>().ok());
-    line.contains("state=online") && lag.is_some_and(|seconds| seconds <= 2)
 }

@@ -14,6 +14,7 @@ use tokio::runtime::Handle;
 use tokio::time::{Instant, sleep_until};
 
 use super::batch::Job;
+use super::context::News;
 use super::dial::{Connection, dial};
 use super::failure::{CANNOT_CONNECT, Detour};
 use super::feed::feed;
@@ -142,10 +143,11 @@ async fn serve(
     unsent: &mut Vec<Job>,
     waits: bool,
 ) -> Result<Connection> {
-    let Connection { redis, driver, dialect, credentials } = connection;
-    let mut session = Session::new(server.clone(), status.clone(), dialect);
+    let Connection { redis, driver, dialect, credentials, answers_info } = connection;
+    let mut session = Session::new(server.clone(), status.clone(), dialect, answers_info);
     let driving = async {
         driver.await;
+        (server.context.listener)(News::Disrupted);
         // `feed` has jobs to answer.
         status.closed.notify_one();
         std::future::pending().await
@@ -161,7 +163,7 @@ async fn serve(
         provider.forget(credentials);
     }
     if !std::mem::take(&mut *locked(&status.channels)).is_empty() {
-        (server.context.listener)(None);
+        (server.context.listener)(News::Unsubscribed);
     }
     successor
 }

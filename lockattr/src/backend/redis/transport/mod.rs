@@ -13,6 +13,7 @@ mod context;
 mod dial;
 mod failure;
 mod feed;
+mod health;
 mod link;
 mod mailbox;
 mod net;
@@ -31,7 +32,7 @@ mod status;
 mod topology;
 mod url;
 
-pub(crate) use context::Listener;
+pub(crate) use context::{Listener, News};
 pub(crate) use net::Net;
 pub(crate) use plan::Plan;
-pub(crate) use request::{Reply, Request, Script, odd_reply, parse};
+pub(crate) use request::{Purpose, Reply, Request, Script, odd_reply, parse};

@@ -81,6 +81,16 @@ impl Net {
         self.topology.route(key)?.outage()
     }
 
+    /// Whether the key's server has replicas that a grant must wait for.
+    pub(crate) fn waits_for_replicas(&self, key: &str) -> bool {
+        match self.context.acks {
+            Acks::None => false,
+            // A failover can change the key's server, and the count with it.
+            _ if !self.context.is_single => true,
+            _ => self.topology.route(key).is_none_or(|node| node.waits_for_replicas()),
+        }
+    }
+
     /// Whether wake-ups are known not to arrive.
     pub(crate) fn lacks_wake_ups(&self) -> bool {
         self.context.lacks_wake_ups.load(std::sync::atomic::Ordering::Relaxed)
@@ -99,14 +109,15 @@ impl Net {
         Ok(self.topology.one_on_each(base))
     }
 
-    /// Each primary's `INFO`, and whether this client waits for its replicas.
+    /// Each primary's `INFO`, and what this client does about replicas and eviction.
     pub(crate) async fn describe(self) -> Result<Vec<Description>> {
         env::shielded(self.topology.discover()).await?;
         let (mut described, waits) = (Vec::new(), u8::from(self.context.acks != Acks::None));
         for node in self.topology.primaries() {
             let info: String = node.ask(Request::command("INFO", &Arc::default())).await?;
-            described
-                .push((node.address().to_string(), format!("{info}\nwaits_for_replicas:{waits}")));
+            let allows = u8::from(self.context.allows_eviction);
+            let settings = format!("{info}\nwaits_for_replicas:{waits}\nallows_eviction:{allows}");
+            described.push((node.address().to_string(), settings));
         }
         Ok(described)
     }

@@ -11,7 +11,7 @@ use tokio::runtime::Handle;
 use tokio::sync::oneshot;
 
 use super::batch::Job;
-use super::context::{Acks, Context};
+use super::context::Context;
 use super::failure::{Detour, Failure};
 use super::link::Link;
 use super::request::{Reply, Request, parse};
@@ -73,11 +73,12 @@ impl Node {
         agreed.map(|_| count)
     }
 
+    pub(super) fn waits_for_replicas(&self) -> bool {
+        self.server.acks() > 0
+    }
+
     fn lane(&self, runtime: &Handle, replicated: bool) -> Lane {
-        Lane {
-            runtime: env::runtime_id(runtime),
-            waits: replicated && self.server.context.acks != Acks::None,
-        }
+        Lane { runtime: env::runtime_id(runtime), waits: replicated && self.waits_for_replicas() }
     }
 
     pub(super) fn submit(

@@ -8,16 +8,27 @@ use super::net::Net;
 use super::node::Node;
 use super::topology::Topology;
 use super::url::{self, Address, Shape, Url};
-use crate::backend::Settings;
 use crate::backend::settings::Timeouts;
 #[cfg(feature = "tls")]
 use crate::backend::tls::{Proof, Tls};
+use crate::backend::{Protocol, Settings};
 use crate::types::error::{LockError, Result};
+
+/// It keeps locks apart from the data that they guard, which is often stored under the same names.
+const DEFAULT_PREFIX: &str = "lock:";
+
+/// The lock scripts of the releases whose default prefix was empty.
+const UNPREFIXED_RELEASES: [&str; 3] = [
+    "e372d046eb3a92ab1059398d50fd211e3808b49a",
+    "397f262fed3c124a468a237e438c08e3dbb94447",
+    "85972073ca7bbd4546dd98a04912a1a018ac4abc",
+];
 
 /// A checked URL with its settings.
 pub(crate) struct Plan {
     url: Url,
     settings: Settings,
+    has_default_prefix: bool,
     #[cfg(feature = "tls")]
     tls: Option<Arc<Tls>>,
 }
@@ -39,6 +50,11 @@ impl Plan {
             }
             settings.prefix = Some(first.into());
         }
+        // Redisson's own keys have no prefix.
+        let has_default_prefix = settings.prefix.is_none() && settings.protocol == Protocol::Native;
+        if has_default_prefix {
+            settings.prefix = Some(DEFAULT_PREFIX.into());
+        }
         settings.replicas = settings.replicas.or(urls.iter().filter_map(|url| url.replicas).max());
         settings.timeouts.fill(Timeouts {
             io: urls.iter().filter_map(|url| url.timeouts.io).max(),
@@ -50,6 +66,7 @@ impl Plan {
                 tls: tls(&url, settings)?,
                 url,
                 settings: settings.clone(),
+                has_default_prefix,
             })
         };
         urls.into_iter().map(plan).collect()
@@ -63,13 +80,9 @@ impl Plan {
             .map(Address::to_string)
     }
 
-    pub(crate) fn waits_for_replicas(&self) -> bool {
-        self.acks() != Acks::None
-    }
-
     fn acks(&self) -> Acks {
         match self.settings.replicas {
-            None if self.url.shape != Shape::Single => Acks::Connected,
+            None if !self.settings.is_quorum => Acks::Connected,
             None | Some(0) => Acks::None,
             Some(count) => Acks::Exactly(count),
         }
@@ -84,7 +97,10 @@ impl Plan {
             credentials: self.settings.credentials.clone().or(self.url.credentials.clone()),
             provider: self.settings.provider.clone(),
             listener: Box::new(listener),
-            eviction_warned: AtomicBool::new(false),
+            is_single: self.url.shape == Shape::Single,
+            stores_locks: true,
+            allows_eviction: self.settings.allows_eviction || self.url.allows_eviction,
+            earlier_scripts: if self.has_default_prefix { &UNPREFIXED_RELEASES } else { &[] },
             ..self.bare_context()
         });
         let topology: Arc<dyn Topology> = match &self.url.shape {
@@ -119,6 +135,7 @@ impl Plan {
             connect_timeout: self.settings.timeouts.connect(),
             acks: Acks::None,
             is_cluster: false,
+            is_single: false,
             is_resp2: self.url.is_resp2,
             database: 0,
             credentials: None,
@@ -127,7 +144,9 @@ impl Plan {
             tls: self.tls.clone(),
             listener: Box::new(|_| ()),
             lacks_wake_ups: AtomicBool::new(false),
-            eviction_warned: AtomicBool::new(true),
+            stores_locks: false,
+            allows_eviction: true,
+            earlier_scripts: &[],
         }
     }
 }

@@ -38,7 +38,16 @@ pub(crate) enum Arg {
     Number(u64),
 }
 
+/// It decides whether the server's `Health` can stop a request.
+#[derive(Clone, Copy)]
+pub(crate) enum Purpose {
+    Upkeep,
+    Inspection,
+    Grant,
+}
+
 pub(crate) struct Request {
+    pub(super) purpose: Purpose,
     pub(super) operation: Operation,
     /// A script's one key, or a command's first argument. It is left out if empty.
     pub(super) key: Arc<str>,
@@ -87,6 +96,7 @@ impl Request {
 
     fn new(operation: Operation, key: &Arc<str>) -> Self {
         Self {
+            purpose: Purpose::Upkeep,
             operation,
             key: key.clone(),
             other_keys: Vec::new(),
@@ -110,6 +120,11 @@ impl Request {
 
     pub(crate) fn arg(mut self, arg: impl Into<Arg>) -> Self {
         self.args.push(arg.into());
+        self
+    }
+
+    pub(crate) fn purpose(mut self, purpose: Purpose) -> Self {
+        self.purpose = purpose;
         self
     }
 

@@ -15,7 +15,7 @@ use futures_util::future::BoxFuture;
 use tokio::sync::Notify;
 use tokio::time::{Instant, sleep};
 
-use super::context::{Acks, Context};
+use super::context::{Acks, Context, News};
 use super::node::Node;
 use super::replicas::Census;
 use super::request::Request;
@@ -220,6 +220,7 @@ impl Sentinel {
         }
         drop(view);
         if let Some(primary) = failover {
+            (self.context.listener)(News::Disrupted);
             env::report(move || tracing::info!(%primary, "following a failover"));
         }
         self.heard.notify_waiters();

@@ -6,7 +6,8 @@ use std::sync::{Arc, Mutex};
 use tokio::sync::Semaphore;
 use tokio::time::Instant;
 
-use super::context::Context;
+use super::context::{Acks, Context};
+use super::health::Health;
 use super::url::Address;
 use crate::backend::timing::{LONGEST_DIAL_PAUSE, back_off};
 use crate::types::error::LockError;
@@ -23,7 +24,7 @@ pub(super) struct Server {
     pub(super) address: Address,
     pub(super) name: String,
     pub(super) context: Arc<Context>,
-    pub(super) eviction_checked: AtomicBool,
+    pub(super) health: Mutex<Health>,
     /// Its one address has turned out to hide several shards.
     pub(super) is_sharded: AtomicBool,
     /// It has sent a published message in the place of a reply, and is no longer subscribed to.
@@ -44,13 +45,22 @@ impl Server {
             name: address.to_string(),
             address,
             context: context.clone(),
-            eviction_checked: AtomicBool::new(false),
+            health: Mutex::default(),
             is_sharded: AtomicBool::new(false),
             garbles_messages: AtomicBool::new(false),
             replicas: Mutex::new((0, None)),
             overdue: Arc::new(Semaphore::new(MAX_OVERDUE)),
             outage: Mutex::default(),
             dials: Mutex::new((0, Instant::now())),
+        }
+    }
+
+    /// How many replicas must have a write, as far as is known.
+    pub(super) fn acks(&self) -> usize {
+        match self.context.acks {
+            Acks::None => 0,
+            Acks::Exactly(count) => count,
+            Acks::Connected => locked(&self.health).replicas.max(locked(&self.replicas).0),
         }
     }
 

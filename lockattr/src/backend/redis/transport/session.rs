@@ -11,8 +11,10 @@ use redis::{Cmd, Pipeline, PushKind, ServerError, Value};
 use tokio::time::Instant;
 
 use super::batch::{Batch, Job, Part};
-use super::dial::Dialect;
+use super::context::Acks;
+use super::dial::{Dialect, info};
 use super::failure::{self, Detour};
+use super::health::FRESH;
 use super::mailbox::MAX_BATCH;
 use super::request::{Operation, Script};
 use super::server::Server;
@@ -27,6 +29,8 @@ pub(super) struct Session {
     server: Arc<Server>,
     status: Arc<Status>,
     dialect: Dialect,
+    answers_info: bool,
+    opened: Instant,
     scripts: Vec<&'static Script>,
     /// Channels stay within their shard, which takes a cluster of Redis 7 or later.
     sharded: bool,
@@ -38,16 +42,18 @@ fn is_message(value: &Value) -> bool {
 }
 
 impl Session {
-    pub(super) fn new(server: Arc<Server>, status: Arc<Status>, dialect: Dialect) -> Self {
-        Self { sharded: server.context.is_cluster, server, status, dialect, scripts: Vec::new() }
+    pub(super) fn new(
+        server: Arc<Server>,
+        status: Arc<Status>,
+        dialect: Dialect,
+        answers_info: bool,
+    ) -> Self {
+        let (sharded, opened) = (server.context.is_cluster, Instant::now());
+        Self { server, status, dialect, answers_info, opened, scripts: Vec::new(), sharded }
     }
 
-    pub(super) fn pack(
-        &mut self,
-        jobs: impl Iterator<Item = Job>,
-        acks: usize,
-    ) -> (Batch, Pipeline) {
-        let context = &self.server.context;
+    pub(super) fn pack(&mut self, jobs: impl Iterator<Item = Job>) -> (Batch, Pipeline) {
+        let (context, now) = (&self.server.context, Instant::now());
         // A cluster takes several keys only from one slot, and not while that slot moves.
         let merges = self.dialect == Dialect::Resp3
             && !context.is_cluster
@@ -55,9 +61,9 @@ impl Session {
         let listens = self.dialect == Dialect::Resp3 && !self.server.garbles_messages.load(Relaxed);
         let (mut subscriptions, mut groups) = (Vec::new(), Vec::<Vec<Job>>::new());
         let mut parts = Vec::with_capacity(jobs.size_hint().0);
-        for mut job in jobs.filter(|job| {
-            !(job.request.is_optional && self.dialect == Dialect::Terse) && job.depart()
-        }) {
+        let mut is_replicated = false;
+        for mut job in jobs.filter_map(|job| self.admit(job, now)) {
+            is_replicated |= job.request.replicated;
             match job.request.channel.as_ref().filter(|_| !job.request.asking) {
                 Some(_) if !listens => context.lacks_wake_ups.store(true, Relaxed),
                 Some(channel) if locked(&self.status.channels).insert(channel.clone()) => {
@@ -97,10 +103,35 @@ impl Session {
                 Part::Asking => pipeline.cmd("ASKING"),
             };
         }
-        if acks > 0 && !parts.is_empty() {
+        let acks = is_replicated.then(|| self.server.acks());
+        if let Some(acks @ 1..) = acks {
             pipeline.cmd("WAIT").arg(acks).arg(millis(self.server.context.io_timeout / 2));
         }
-        (Batch { sent: Instant::now(), parts, acks }, pipeline)
+        let recounts = self.answers_info
+            && self.server.context.acks == Acks::Connected
+            && !parts.is_empty()
+            && locked(&self.server.health).is_count_stale(now);
+        if recounts {
+            pipeline.cmd("INFO").arg("replication");
+        }
+        (Batch { sent: now, parts, acks, recounts }, pipeline)
+    }
+
+    /// Gives the job back if it is to be sent.
+    fn admit(&self, job: Job, now: Instant) -> Option<Job> {
+        let objection = locked(&self.server.health).objection(job.request.purpose, now);
+        let Some(error) = objection.map(|error| error.privately(&self.server.name)) else {
+            let is_left_out = job.request.is_optional && self.dialect == Dialect::Terse;
+            return (!is_left_out && job.depart()).then_some(job);
+        };
+        if error.kind() == ErrorKind::Config && now > self.opened + FRESH {
+            // An operator may have mended the server, and a new connection looks again.
+            self.status.mailbox.close();
+            job.detour(Detour::Reconnect(error));
+        } else {
+            job.fail(error);
+        }
+        None
     }
 
     fn command(&mut self, jobs: &[Job]) -> Cmd {
@@ -155,18 +186,25 @@ impl Session {
         let is_acknowledgement =
             |value| matches!(value, Some(&Value::Int(_) | &Value::ServerError(_)));
         batch.parts.iter().zip(values).all(fits)
-            && (batch.acks == 0 || is_acknowledgement(values.last()))
+            && (batch.acks.unwrap_or(0) == 0 || is_acknowledgement(values.get(batch.parts.len())))
+            && (!batch.recounts || values.last().is_some_and(|reply| info(reply.clone()).is_ok()))
     }
 
-    /// Answers each job, or moves it to `again`. True if too few replicas acknowledged.
-    pub(super) fn unpack(
-        &mut self,
-        batch: Batch,
-        mut values: Vec<Value>,
-        again: &mut Vec<Job>,
-    ) -> bool {
-        let replicated =
-            if batch.acks > 0 { self.replicated(batch.acks, values.pop()) } else { Ok(()) };
+    /// Answers each job, or moves it to `again`.
+    pub(super) fn unpack(&mut self, batch: Batch, mut values: Vec<Value>, again: &mut Vec<Job>) {
+        if batch.recounts
+            && let Some(Ok(Some(text))) = values.pop().map(info)
+        {
+            locked(&self.server.health).count_replicas(&text, Instant::now());
+        }
+        let replicated = match batch.acks {
+            None => Ok(()),
+            Some(0) => self.replicated(Value::Int(0)),
+            Some(_) => self.replicated(values.pop().unwrap_or(Value::Nil)),
+        };
+        if replicated.is_err() {
+            locked(&self.server.health).doubt_count();
+        }
         for (part, value) in batch.parts.into_iter().zip(values) {
             match (part, value) {
                 (Part::Subscription(channel), Value::ServerError(error)) => {
@@ -191,7 +229,6 @@ impl Session {
                 _ => {}
             }
         }
-        replicated.is_err()
     }
 
     /// Without the right to it, polling does the work. Anything else may pass.
@@ -238,19 +275,18 @@ impl Session {
         }
     }
 
-    fn replicated(&self, needed: usize, reply: Option<Value>) -> Result<()> {
-        let name = &self.server.name;
+    /// Judges a reply to `WAIT` by the latest count, so a replica that has just connected is not missed.
+    fn replicated(&self, reply: Value) -> Result<()> {
+        let (name, needed) = (&self.server.name, self.server.acks());
         let unavailable = |cause: &str| LockError::unavailable(cause).privately(name);
         let error = match reply {
-            Some(Value::Int(count))
-                if usize::try_from(count).is_ok_and(|count| count >= needed) =>
-            {
+            Value::Int(count) if usize::try_from(count).is_ok_and(|count| count >= needed) => {
                 return Ok(());
             }
-            Some(Value::Int(count)) => {
+            Value::Int(count) => {
                 unavailable(&format!("{count} of the {needed} required replicas acknowledged"))
             }
-            Some(Value::ServerError(error)) => match failure::from_reply(name, &error) {
+            Value::ServerError(error) => match failure::from_reply(name, &error) {
                 Err(error) if error.kind() == ErrorKind::Config => error.reworded(
                     ErrorKind::Config,
                     "waiting for replicas needs WAIT, which is refused; `replicas=0` does without",

@@ -20,6 +20,7 @@ pub(super) struct Url {
     pub(super) database: i64,
     pub(super) prefix: Option<String>,
     pub(super) replicas: Option<usize>,
+    pub(super) allows_eviction: bool,
     pub(super) timeouts: Timeouts,
     pub(super) is_resp2: bool,
     pub(super) tls: bool,
@@ -190,6 +191,8 @@ fn apply_query(url: &mut Url, query: &str) -> Result<(), String> {
             ("sentinel_pass", _) => url.sentinel_credentials.get_or_insert_default().password = text,
             ("prefix", _) => url.prefix = Some(text),
             ("replicas", _) => url.replicas = Some(value.parse().map_err(|_| "the URL's `replicas` must be a number")?),
+            ("eviction", "allow") => url.allows_eviction = true,
+            ("eviction", _) => return Err("the URL's `eviction` can only be `allow`".into()),
             ("io_timeout", _) => url.timeouts.io = Some(Timeouts::parse(name, &text)?),
             ("connect_timeout", _) => url.timeouts.connect = Some(Timeouts::parse(name, &text)?),
             ("tls_server_name", _) => url.tls_server_name = Some(text),
@@ -201,7 +204,7 @@ fn apply_query(url: &mut Url, query: &str) -> Result<(), String> {
             ("protocol", _) => url.is_resp2 = matches!(word.as_str(), "resp2" | "2"),
             // It picks IPv4 or IPv6 for other clients. Every address of a name is tried here.
             ("family", _) => {}
-            _ => return Err("the URL's query may hold only db, user, pass, prefix, replicas, io_timeout, connect_timeout, protocol, family, sentinel_user, sentinel_pass, tls_server_name and ssl_cert_reqs: set the rest on `Client::builder`".into()),
+            _ => return Err("the URL's query may hold only db, user, pass, prefix, replicas, eviction, io_timeout, connect_timeout, protocol, family, sentinel_user, sentinel_pass, tls_server_name and ssl_cert_reqs: set the rest on `Client::builder`".into()),
         }
     }
     Ok(())

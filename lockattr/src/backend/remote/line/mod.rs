@@ -45,7 +45,7 @@ pub(super) use waiters::Ticket;
 use waiters::{Class, Manner, Waiters};
 
 pub(super) struct Line {
-    abilities: Abilities,
+    pub(super) abilities: Abilities,
     mint: Arc<Mint>,
     waiters: Waiters,
     places: Places,

@@ -1,0 +1,135 @@
+//! What a server has said of itself, and whether it may then be given new locks.
+//!
+//! Each new connection asks. A server that cannot say, as behind a proxy or for a user who may not run
+//! `INFO`, is taken to be sound and to have no replica. Renewals and releases always go through.
+
+use std::time::Duration;
+
+use redis::InfoDict;
+use tokio::time::Instant;
+
+use super::request::Purpose;
+use crate::types::error::LockError;
+
+/// For how long after a restart no lock is granted. Holders reconnect and find their keys gone within
+/// the first half, and what their bodies had sent has the second half to land.
+const RESTART_PAUSE: Duration = Duration::from_secs(2);
+
+/// For how long a reading is used. A replica reports to its primary this often.
+pub(super) const FRESH: Duration = Duration::from_secs(1);
+
+#[derive(Default)]
+pub(super) struct Health {
+    /// It changes with each start of the server.
+    run_id: Option<String>,
+    paused_until: Option<Instant>,
+    /// The policy by which it evicts keys, if it does and the user has not accepted that.
+    eviction: Option<String>,
+    /// An earlier release has used it, and the user has not chosen a prefix.
+    pub(super) has_earlier_release: bool,
+    /// How many replicas are connected, and when that was read.
+    pub(super) replicas: usize,
+    counted: Option<Instant>,
+}
+
+impl Health {
+    /// Takes in the reply to `INFO`. True if the server has restarted since the last.
+    pub(super) fn read(&mut self, info: &str, allows_eviction: bool, now: Instant) -> bool {
+        let fields = InfoDict::new(info);
+        let has_limit = fields.get::<u64>("maxmemory").is_some_and(|bytes| bytes > 0);
+        let policy = fields.get::<String>("maxmemory_policy");
+        self.eviction =
+            policy.filter(|policy| has_limit && policy != "noeviction" && !allows_eviction);
+        self.count_replicas(info, now);
+        self.note_restart(&fields, now)
+    }
+
+    fn note_restart(&mut self, fields: &InfoDict, now: Instant) -> bool {
+        let run_id = fields.get::<String>("run_id");
+        let has_restarted = self.run_id.is_some() && run_id.is_some() && run_id != self.run_id;
+        // Holders cannot ask a server that is loading, so the restart ends only with the loading.
+        let is_loading = fields.get::<u8>("loading") == Some(1);
+        if has_restarted {
+            // The uptime is a difference of whole seconds, so it can be one too high.
+            let uptime = fields.get::<u64>("uptime_in_seconds").filter(|_| !is_loading);
+            let passed = Duration::from_secs(uptime.unwrap_or(0).saturating_sub(1));
+            let until = now + RESTART_PAUSE.saturating_sub(passed);
+            self.paused_until = self.paused_until.max(Some(until));
+        }
+        if !is_loading {
+            self.run_id = run_id.or(self.run_id.take());
+        }
+        has_restarted
+    }
+
+    /// Takes in the reply to `INFO replication`.
+    pub(super) fn count_replicas(&mut self, info: &str, now: Instant) {
+        self.replicas = info.lines().filter(|line| is_live_replica(line)).count();
+        self.counted = Some(now);
+    }
+
+    pub(super) fn is_count_stale(&self, now: Instant) -> bool {
+        self.counted.is_none_or(|counted| now > counted + FRESH)
+    }
+
+    /// Too few replicas have acknowledged a write, so one may have gone.
+    pub(super) fn doubt_count(&mut self) {
+        self.counted = None;
+    }
+
+    /// Why a request with this purpose must not be sent.
+    pub(super) fn objection(&self, purpose: Purpose, now: Instant) -> Option<LockError> {
+        match (purpose, &self.eviction) {
+            (Purpose::Upkeep, _) => None,
+            _ if self.has_earlier_release => Some(LockError::config(
+                "an earlier release of lockattr has used this server, and its default prefix was empty: \
+                 add `?prefix=` to the URL to share locks with such processes, or `?prefix=lock:` if none is left",
+            )),
+            (Purpose::Inspection, _) => None,
+            (Purpose::Grant, Some(policy)) => Some(LockError::config(format!(
+                "the server evicts keys when it is full ({policy}), and a lock that is evicted has two holders: \
+                 set its `maxmemory-policy` to `noeviction`, or accept that with `?eviction=allow`"
+            ))),
+            (Purpose::Grant, None) => self.paused_until.filter(|until| now < *until).map(|_| {
+                LockError::unavailable(
+                    "the server has restarted, and its former holders are being given time to stop",
+                )
+            }),
+        }
+    }
+}
+
+/// Reads `slave0:ip=..,state=online,offset=..,lag=0`. A replica reports every second.
+fn is_live_replica(line: &str) -> bool {
+    let lag = line.split(',').find_map(|field| field.strip_prefix("lag=")?.parse::<u32>().ok());
+    line.contains("state=online") && lag.is_some_and(|seconds| seconds <= 2)
+}
+
+#[cfg(test)]
+mod tests {
+    use lockattr_tests::ms;
+
+    use super::*;
+
+    /// For how many ms after the last of these readings, 500 ms apart, grants are refused.
+    fn pause(readings: &[(&str, u64, u8)]) -> usize {
+        let (mut health, mut now) = (Health::default(), Instant::now());
+        for (run_id, uptime, loading) in readings {
+            now += ms(500);
+            let info = format!("run_id:{run_id}\nuptime_in_seconds:{uptime}\nloading:{loading}");
+            health.read(&info, false, now);
+        }
+        assert!(health.objection(Purpose::Upkeep, now).is_none());
+        (0..).take_while(|n| health.objection(Purpose::Grant, now + ms(*n)).is_some()).count()
+    }
+
+    #[test]
+    fn the_pause_counts_from_when_a_restarted_server_could_first_answer() {
+        assert_eq!(pause(&[("a", 0, 0), ("a", 1, 0)]), 0);
+        assert_eq!(pause(&[("a", 9, 0), ("b", 1, 0)]), 2000);
+        assert_eq!(pause(&[("a", 9, 0), ("b", 0, 0), ("b", 1, 0)]), 1500);
+        assert_eq!(pause(&[("a", 9, 0), ("b", 2, 0)]), 1000);
+        assert_eq!(pause(&[("a", 9, 0), ("b", 3600, 0)]), 0);
+        assert_eq!(pause(&[("a", 9, 0), ("b", 29, 1), ("b", 30, 1), ("b", 30, 0)]), 1500);
+    }
+}
