@@ -2,7 +2,7 @@
 //!
 //! It finds Redis through `LOCKATTR_URL`, and reports each step as a line of output.
 
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use clap::Parser;
 use futures_util::future::join_all;
@@ -26,6 +26,8 @@ enum Job {
     },
     /// Adds to the key `count` by a read and then a write.
     Count { times: u32 },
+    /// Makes a client in memory the default one.
+    InMemory,
     /// Makes one call and returns from `main`.
     Once,
     /// Returns from `main` with a guard alive.
@@ -63,10 +65,10 @@ async fn main() -> anyhow::Result<()> {
             };
             let body = async || {
                 println!("held");
-                let mut last = std::time::Instant::now();
+                let mut last = SystemTime::now();
                 loop {
                     tokio::time::sleep(ms(5)).await;
-                    if std::mem::replace(&mut last, std::time::Instant::now()).elapsed()
+                    if std::mem::replace(&mut last, SystemTime::now()).elapsed().unwrap_or_default()
                         > ms(ttl_ms) + Duration::from_millis(5)
                     {
                         println!("polled after its lease");
@@ -87,6 +89,7 @@ async fn main() -> anyhow::Result<()> {
                 .await?;
             }
         }
+        Job::InMemory => println!("{:?}", lockattr::init(Client::in_memory()).err().map(|error| error.kind())),
         Job::Once => locked(async { Ok(()) }).await?,
         Job::LeaveGuard => {
             let _guard = Client::open(&url)?.lock("job").acquire().await?;

@@ -12,7 +12,7 @@ async fn on_a_thread(work: impl FnOnce() + Send + 'static) {
     tokio::task::spawn_blocking(|| thread.join().unwrap()).await.unwrap();
 }
 
-#[distributed_lock(key = "k", client = client, wait = "forever", blocking = true)]
+#[distributed_lock(key = "k", client = client, wait = "forever", blocking = true, reentrant = true)]
 fn increment(client: &Client, count: &AtomicU32, depth: u32) -> Result<(), LockError> {
     if depth > 0 {
         return increment(client, count, depth - 1);
@@ -75,6 +75,20 @@ pub async fn it_works_inside_a_runtime(Pair { a, .. }: Pair) {
             assert_eq!(kind(runtime.block_on(runtime.spawn(attempt())).unwrap()), ErrorKind::Busy);
         };
         a.lock("k").run_blocking(body).unwrap();
+    })
+    .await;
+}
+
+/// A pool's thread that waits inside one job runs another, which looks like a nested call.
+pub async fn a_stolen_job_does_not_enter(Pair { a, .. }: Pair) {
+    #[distributed_lock(key = "k", client = client, blocking = true)]
+    fn job(client: &Client, steal: &dyn Fn() -> Result<(), LockError>) -> Result<(), LockError> {
+        steal()
+    }
+    on_a_thread(move || {
+        let error = job(&a, &|| job(&a, &|| unreachable!())).unwrap_err();
+        assert_eq!(error.kind(), ErrorKind::Deadlock);
+        assert!(error.to_string().contains("reentrant = true"), "{error}");
     })
     .await;
 }

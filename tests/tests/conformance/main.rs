@@ -8,6 +8,7 @@ mod batched;
 mod blocking;
 mod contention;
 mod deadlocks;
+mod delay;
 mod edges;
 mod endings;
 mod kinds;
@@ -136,6 +137,9 @@ const CASES: &[Case] = cases! {
         roles::one_leads_until_it_stops, roles::work_leaves_under_its_lock,
         roles::it_stands_again_after_a_return_a_panic_and_a_loss, roles::bad_roles_and_watches_end_at_once,
         roles::a_watch_gives_each_change_of_holder,
+        delay::a_late_write_lands_before_the_next_read, delay::a_body_that_is_stopped_keeps_its_keys,
+        delay::only_an_error_after_a_long_wait_keeps_the_key, delay::an_inner_body_keeps_the_key_that_it_inherits,
+        blocking::a_stolen_job_does_not_enter,
         operating::background_release;
     WakeUps: order::release_wakes_the_waiter, operating::force_release_wakes;
     List: operating::lists_locks, reentry::reuses_a_segment;
@@ -147,7 +151,7 @@ const CASES: &[Case] = cases! {
         batched::a_run_has_at_most_16_turns, batched::no_turn_starts_after_100_ms,
         deadlocks::a_queued_writer_holds_up_a_reader, operating::the_queue_names_the_first_hundred,
         operating::a_turn_that_lasts_shows_its_own_label;
-    Read: roles::the_fewest_shards_move, roles::a_shard_that_is_held_by_hand_waits_and_holds_up_no_other,
+    Read: delay::a_reader_has_none, roles::the_fewest_shards_move, roles::a_shard_that_is_held_by_hand_waits_and_holds_up_no_other,
         roles::members_that_disagree_leave_no_shard_idle, roles::a_member_whose_entry_is_removed_joins_again,
         edges::an_unpolled_nested_writer_holds_up_no_reader, kinds::readers_share, kinds::each_reader_has_a_lease, reentry::upgrade_is_deadlock, reentry::reads_inside_a_writer;
     Permits: refusals::a_permit_that_ends_makes_room_only_for_its_like,

@@ -2,14 +2,16 @@ use std::process::Command;
 use std::time::Instant;
 
 use lockattr::ErrorKind;
-use lockattr_tests::{Process, Server, has_waiters, is_free, kind, ms, soon};
+use lockattr_tests::{Process, Server, has_waiters, is_free, kind, ms, soon, until};
+
+fn command(server: &Server, arguments: &str) -> Command {
+    let mut command = Command::new(env!("CARGO_BIN_EXE_worker"));
+    command.env("LOCKATTR_URL", format!("{}?prefix=", server.url())).args(arguments.split(' '));
+    command
+}
 
 fn worker(server: &Server, arguments: &str) -> Process {
-    Process::spawn(
-        Command::new(env!("CARGO_BIN_EXE_worker"))
-            .env("LOCKATTR_URL", server.url())
-            .args(arguments.split(' ')),
-    )
+    Process::spawn(&mut command(server, arguments))
 }
 
 fn holder(server: &Server, arguments: &str) -> Process {
@@ -30,9 +32,14 @@ fn processes_exclude_each_other() {
 #[test]
 fn no_way_of_leaving_main_strands_the_key() {
     let server = Server::start();
-    for (runs, job) in (1..).zip(["once", "leave-guard", "leave-body", "leave-release"].repeat(5)) {
+    for job in ["once", "leave-guard", "leave-body", "leave-release"].repeat(5) {
+        let sets = server.calls("set");
         assert!(worker(&server, job).wait().success());
-        assert_eq!((server.calls("set"), server.keys().len()), (runs, 0), "{job}");
+        assert!(server.calls("set") > sets, "{job}");
+        // A body that is dropped keeps its key for the lock delay.
+        let longest = if job == "leave-body" { 1000 } else { -2 };
+        assert!(server.query::<i64>(&["PTTL", "job"]) <= longest, "{job}");
+        until("the key is gone", || server.keys().is_empty());
     }
 }
 
@@ -131,4 +138,20 @@ async fn many_dead_holders_expire_while_waiters_come_and_go() {
         entered = soon(client.lock("job").wait_forever().run(async {})) => entered.unwrap(),
         never = come_and_go => never,
     }
+}
+
+#[cfg(target_os = "linux")]
+#[tokio::test]
+async fn a_suspended_holder_is_never_polled_again() {
+    let server = Server::start();
+    let library = server.directory().join("suspend.so");
+    let source = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/faults/suspend.c");
+    let compiled = Command::new("cc").args(["-shared", "-fPIC", source, "-o"]).arg(&library).status();
+    assert!(compiled.unwrap().success());
+    let process = Process::spawn(command(&server, "hold 3000").env("LD_PRELOAD", library));
+    assert_eq!(process.line(), "held");
+    process.freeze();
+    let _next = soon(server.client().lock("job").wait_forever().acquire()).await.unwrap();
+    process.thaw();
+    assert_eq!(process.line(), "Some(Lost)");
 }

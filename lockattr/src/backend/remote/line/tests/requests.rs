@@ -185,7 +185,7 @@ async fn a_driver_is_woken_only_for_work_that_is_due_before_it_would_wake() {
         (Lines::default(), "k".into(), Rig::queued::<2>());
     let sooner = lines.open(&key, || line, |_, _| ()).1.unwrap();
     for (next_poll, is_woken) in [(60, false), (40, true)] {
-        lines.step(&key, |line, _| line.pace.next_poll = now + ms(50));
+        lines.step(&key, QUEUE, |line, _| line.pace.next_poll = now + ms(50));
         lines.change("k", |line, _| line.pace.next_poll = now + ms(next_poll));
         assert_eq!(sooner.notified().now_or_never().is_some(), is_woken);
     }
