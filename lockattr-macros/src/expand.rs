@@ -4,7 +4,11 @@
 //! async fn f(sku: &str) -> R { BODY }
 //!
 //! async fn f(sku: &str) -> R {
-//!     let entering = enter(Some(lock(&SITE, client, keys).ttl(..)));
+//!     let entering = enter(Some({
+//!         let lock = lock(&SITE, client, keys);
+//!         let lock = lock.ttl(..);
+//!         lock
+//!     }));
 //!     let outcome = match entering.await {
 //!         Ok(mut entry) => entry.run(pin!(Some(async move { BODY })), ..).await,
 //!         Err(error) => Outcome::Failed(error),
@@ -12,6 +16,9 @@
 //!     outcome.into_result()
 //! }
 //! ```
+//!
+//! Each option, and each piece of a key, has a statement of its own. Its temporaries end there, so
+//! two options can lock the same mutex.
 
 use proc_macro2::{Span, TokenStream};
 use quote::{ToTokens, quote, quote_spanned};
@@ -149,10 +156,11 @@ fn run(
 }
 
 fn finish(options: &Options, function: &Function, private: &TokenStream) -> TokenStream {
-    if let Some(handler) = &options.on_error {
-        let ([outcome, value], site) =
-            (["outcome", "value"].map(local), site(options, function, private));
+    if let Some(on_error) = &options.on_error {
+        let [outcome, value, handler] = ["outcome", "value", "handler"].map(local);
+        let site = site(options, function, private);
         return code! {
+            let #handler = #private::handler(&#outcome, #on_error);
             #private::handle(#site, #outcome, |#value| #private::Peek(#value).__lockattr_is_error(), #handler)
         };
     }
@@ -177,11 +185,12 @@ fn lock(
     body: &TokenStream,
     private: &TokenStream,
 ) -> TokenStream {
-    let client = options.client.as_ref().map_or_else(
-        || code!(::core::option::Option::None),
-        |client| code!(::core::option::Option::Some(&(#client))),
-    );
-    let (list, mut templates) = (local("keys"), keys.iter());
+    let [client, list, lock] = ["client", "keys", "lock"].map(local);
+    let chosen_client = match &options.client {
+        Some(given) => code!(::core::option::Option::Some(#private::clone_client(&(#given)))),
+        None => code!(::core::option::Option::None),
+    };
+    let mut templates = keys.iter();
     let is_needed_later =
         |name: &Ident| !is_spent(options, body, name) || is_handled(options, name);
     let pushes = options.keys.iter().map(|source| match source {
@@ -190,8 +199,7 @@ fn lock(
         }
         Source::One(key) => {
             let at = Span::mixed_site().located_at(key.span());
-            let key = quote_spanned!(at=> &&(#key));
-            code!(#private::Keys::push(&mut #list, &[#key]);)
+            push_key(&[quote_spanned!(at=> &&(#key))], private)
         }
         // To iterate would move it.
         Source::Many(keys @ Expr::Field(_)) => {
@@ -206,7 +214,7 @@ fn lock(
     let mut setters = TokenStream::new();
     let mut set = |name: &str, argument: Option<TokenStream>| {
         let name = Ident::new(name, Span::mixed_site());
-        setters.extend(argument.map(|argument| code!(.#name(#argument))));
+        setters.extend(argument.map(|argument| code!(let #lock = #lock.#name(#argument);)));
     };
     let expression = |value: &Option<Expr>| value.as_ref().map(ToTokens::to_token_stream);
     set("ttl", options.ttl.as_ref().map(time));
@@ -225,15 +233,19 @@ fn lock(
     set("finish_on_loss", options.finish_on_loss.then(TokenStream::new));
     set("keep_on_loss", options.keep_on_loss.then(TokenStream::new));
     set("release_in_background", options.release_in_background.then(TokenStream::new));
+    if let Some(cooldown) = options.cooldown.as_ref().map(time) {
+        setters.extend(code!(let #lock = #private::with_cooldown(#lock, #cooldown);));
+    }
 
     let site = site(options, function, private);
-    let lock = code! {
-        #private::lock(#site, #client, { let mut #list = #private::Keys::new(); #(#pushes)* #list }) #setters
-    };
-    match options.cooldown.as_ref().map(time) {
-        Some(cooldown) => code!(#private::with_cooldown(#lock, #cooldown)),
-        None => lock,
-    }
+    code!({
+        let #client = #chosen_client;
+        let mut #list = #private::Keys::new();
+        #(#pushes)*
+        let #lock = #private::lock(#site, #client, #list);
+        #setters
+        #lock
+    })
 }
 
 fn time(time: &Time) -> TokenStream {
@@ -246,7 +258,15 @@ fn time(time: &Time) -> TokenStream {
     }
 }
 
-/// `"s:<items[].sku>"` becomes `for item1 in items.iter() { keys.push(&[&"s:", &item1.sku]); }`.
+fn push_key(pieces: &[TokenStream], private: &TokenStream) -> TokenStream {
+    let keys = local("keys");
+    code! {
+        #(#private::Keys::write(&mut #keys, #pieces);)*
+        #private::Keys::end_key(&mut #keys);
+    }
+}
+
+/// `"s:<items[].sku>"` becomes `for item1 in items.iter() { write(&"s:"); write(&item1.sku); end_key(); }`.
 fn push_keys(key: &Key, private: &TokenStream) -> TokenStream {
     // rustc's own errors, such as an unknown field, point at the template.
     let at = Span::mixed_site().located_at(key.span);
@@ -255,8 +275,7 @@ fn push_keys(key: &Key, private: &TokenStream) -> TokenStream {
         Piece::Value(placeholder) => access(key.parameter(placeholder), &placeholder.steps, at),
     });
     let values: Vec<_> = values.map(|value| quote_spanned!(at=> &#value)).collect();
-    let keys = local("keys");
-    let mut tokens = code!(#private::Keys::push(&mut #keys, &[#(#values),*]););
+    let mut tokens = push_key(&values, private);
     if let Some(deepest) = key.deepest() {
         let loops = deepest.loops().iter().enumerate().filter(|(_, step)| **step == Step::Each);
         for (index, _) in loops.rev() {

@@ -17,30 +17,44 @@ use crate::{Client, ErrorKind, Lease, Lock, LockError};
 
 pub struct Keys {
     written: Few<Key>,
-    failed: bool,
+    /// The key that is being written.
+    draft: Draft,
+    /// Why the call is `InvalidInput`, if it is.
+    refusal: Option<&'static str>,
 }
 
 impl Keys {
     pub fn new() -> Self {
-        Self { written: Few::new(), failed: false }
+        Self { written: Few::new(), draft: Draft::default(), refusal: None }
     }
 
-    pub fn push(&mut self, pieces: &[&dyn Display]) {
-        let mut key = Draft::default();
-        self.failed |= pieces.iter().any(|piece| write!(key, "{piece}").is_err());
-        self.written.push(key.finish());
+    pub fn write(&mut self, piece: &dyn Display) {
+        if write!(self.draft, "{piece}").is_err() {
+            self.refusal = Some("a value in the key failed to display itself");
+        }
+    }
+
+    pub fn end_key(&mut self) {
+        let draft = std::mem::take(&mut self.draft);
+        self.written.push(draft.finish());
     }
 
     pub fn push_each(&mut self, keys: impl IntoIterator<Item: Display>) {
-        keys.into_iter().for_each(|key| self.push(&[&key]));
+        for key in keys {
+            self.write(&key);
+            self.end_key();
+        }
     }
 }
 
-pub fn lock(site: &'static Site, client: Option<&Client>, keys: Keys) -> Lock {
-    let client = if keys.failed {
-        Err(LockError::invalid("a value in the key failed to display itself"))
-    } else {
-        client.cloned().map_or_else(crate::api::default_client, Ok)
+pub fn clone_client(client: &Client) -> Client {
+    client.clone()
+}
+
+pub fn lock(site: &'static Site, client: Option<Client>, keys: Keys) -> Lock {
+    let client = match keys.refusal {
+        Some(cause) => Err(LockError::invalid(cause)),
+        None => client.map_or_else(crate::api::default_client, Ok),
     };
     Lock::new(client, *site, keys.written)
 }
@@ -137,6 +151,11 @@ impl<T, E: From<LockError>> LockResult for Result<T, E> {
 
 pub fn into_result<R: LockResult>(outcome: Outcome<R>) -> R {
     keep_own_error(outcome, R::is_error).unwrap_or_else(R::from_lock_error)
+}
+
+/// Gives a closure its signature, so that `on_error` can have a statement of its own.
+pub fn handler<R, F: FnOnce(LockError) -> R>(_: &Outcome<R>, on_error: F) -> F {
+    on_error
 }
 
 pub fn handle<R>(

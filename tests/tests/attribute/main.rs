@@ -8,6 +8,7 @@ mod isolation;
 mod keys;
 mod options;
 mod shapes;
+mod temporaries;
 
 use std::sync::LazyLock;
 
