@@ -206,6 +206,7 @@ fn ranges(options: &Options) -> Result<()> {
         (&options.max_hold, tick..=Duration::MAX, "`max_hold` must be at least 1 ms"),
         (&options.min_hold, Duration::ZERO..=MAX_TTL, "`min_hold` must be at most 30 days"),
         (&options.cooldown, Duration::ZERO..=MAX_TTL, "`cooldown` must be at most 30 days"),
+        (&options.lock_delay, Duration::ZERO..=MAX_TTL, "`lock_delay` must be at most 30 days"),
     ] {
         if let Some((_, span)) = known(time).filter(|(duration, _)| !allowed.contains(duration)) {
             return Err(Error::new(span, message));

@@ -137,12 +137,8 @@ fn run(
     block: &TokenStream,
     private: &TokenStream,
 ) -> TokenStream {
-    let [entry, body, value] = ["entry", "body", "value"].map(local);
-    let is_error = if options.cooldown.is_some() {
-        code!(|#value| #private::Peek(#value).__lockattr_is_error())
-    } else {
-        code!(|_| false)
-    };
+    let [entry, body] = ["entry", "body"].map(local);
+    let is_error = is_error(private);
     if options.blocking {
         code!(#private::Entry::run_blocking(#entry, #capture || #block, #is_error))
     } else if options.finish_on_cancel {
@@ -155,13 +151,21 @@ fn run(
     }
 }
 
+/// A closure that tells whether the body's value is an `Err`. The cooldown, the lock delay and the
+/// report of a loss depend on that.
+fn is_error(private: &TokenStream) -> TokenStream {
+    let value = local("value");
+    code!(|#value| #private::Peek(#value).__lockattr_is_error())
+}
+
 fn finish(options: &Options, function: &Function, private: &TokenStream) -> TokenStream {
     if let Some(on_error) = &options.on_error {
-        let [outcome, value, handler] = ["outcome", "value", "handler"].map(local);
+        let [outcome, handler] = ["outcome", "handler"].map(local);
+        let is_error = is_error(private);
         let site = site(options, function, private);
         return code! {
             let #handler = #private::handler(&#outcome, #on_error);
-            #private::handle(#site, #outcome, |#value| #private::Peek(#value).__lockattr_is_error(), #handler)
+            #private::handle(#site, #outcome, #is_error, #handler)
         };
     }
     // An unsuitable return type is reported at the return type.
@@ -222,6 +226,7 @@ fn lock(
     set("retry", options.retry.as_ref().map(time));
     set("max_hold", options.max_hold.as_ref().map(time));
     set("min_hold", options.min_hold.as_ref().map(time));
+    set("lock_delay", options.lock_delay.as_ref().map(time));
     set("label", options.label.as_ref().map(|label| code!(&(#label))));
     set("renew", expression(&options.renew));
     set("reentrant", options.reentrant.map(|flag| flag.into_token_stream()));

@@ -11,7 +11,7 @@ use crate::keys::{self, Source};
 use crate::template::{self, Piece};
 use crate::{duration, suggest};
 
-const NAMES: [&str; 24] = [
+const NAMES: [&str; 25] = [
     "key",
     "keys",
     "ttl",
@@ -30,6 +30,7 @@ const NAMES: [&str; 24] = [
     "on_lost",
     "on_cancel",
     "cooldown",
+    "lock_delay",
     "blocking",
     "reentrant",
     "release",
@@ -65,6 +66,7 @@ pub(crate) struct Options {
     pub(crate) max_hold: Option<Time>,
     pub(crate) min_hold: Option<Time>,
     pub(crate) cooldown: Option<Time>,
+    pub(crate) lock_delay: Option<Time>,
     pub(crate) renew: Option<Expr>,
     pub(crate) reentrant: Option<bool>,
     pub(crate) read: bool,
@@ -146,6 +148,7 @@ impl Options {
             "max_hold" => self.max_hold = Some(time(name, value)?),
             "min_hold" => self.min_hold = Some(time(name, value)?),
             "cooldown" => self.cooldown = Some(time(name, value)?),
+            "lock_delay" => self.lock_delay = Some(time(name, value)?),
             "on_cancel" => self.finish_on_cancel = choice(name, &value, "stop", "finish")?,
             "blocking" => self.blocking = flag(name, &value)?,
             "reentrant" => self.reentrant = Some(flag(name, &value)?),

@@ -6,6 +6,7 @@ mod expressions;
 mod hygiene;
 mod isolation;
 mod keys;
+mod lock_delay;
 mod options;
 mod shapes;
 mod temporaries;

@@ -45,6 +45,7 @@ impl Service {
         max_hold = self.settings().span,
         min_hold = self.settings().span,
         cooldown = self.settings().span,
+        lock_delay = self.settings().span,
         label = self.settings().name,
         renew = self.settings().is_on,
         permits = self.settings().count,

@@ -47,7 +47,12 @@ async fn holds() -> Result {
     Ok(())
 }
 
+#[distributed_lock(key = "k", lock_delay = "31 days")]
+async fn delay() -> Result {
+    Ok(())
+}
+
 fn main() {
     // Every function is still there to be called.
-    let _ = (bare, bare_text, ambiguous, unit, short, long, forever, spin, holds);
+    let _ = (bare, bare_text, ambiguous, unit, short, long, forever, spin, holds, delay);
 }
