@@ -6,8 +6,10 @@ mod expressions;
 mod hygiene;
 mod isolation;
 mod keys;
+mod lock_delay;
 mod options;
 mod shapes;
+mod temporaries;
 
 use std::sync::LazyLock;
 
