@@ -6,7 +6,7 @@ use lockattr::{Client, LockError};
 #[derive(Parser)]
 struct Args {
     /// Where the locks live, such as `redis://127.0.0.1:6379`. By default, in memory.
-    #[arg(long)]
+    #[arg(long, env = "LOCKATTR_URL", hide_env_values = true)]
     url: Option<String>,
 }
 

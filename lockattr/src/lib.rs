@@ -1,7 +1,7 @@
 //! Distributed locks on Redis or PostgreSQL through one attribute.
 //!
 //! ```
-//! use lockattr::{Client, distributed_lock};
+//! use lockattr::distributed_lock;
 //!
 //! #[distributed_lock(key = "stock:<sku>", ttl = "10s", wait = "3s")]
 //! async fn deduct(sku: &str) -> anyhow::Result<u32> {
@@ -10,10 +10,12 @@
 //! }
 //!
 //! # #[tokio::main] async fn main() -> anyhow::Result<()> {
-//! lockattr::init(Client::open("memory://")?)?; // or "redis://127.0.0.1:6379"
+//! # let _ = lockattr::init(lockattr::Client::in_memory());
 //! assert_eq!(deduct("tea").await?, 41);
 //! # Ok(()) }
 //! ```
+//!
+//! The store is the one that `LOCKATTR_URL` names, such as `redis://127.0.0.1:6379`, or the one given to [`init`].
 //!
 //! Start with [the guide](manual::guide), and read [the guarantees](manual::guarantees) before you trust it with money.
 //!

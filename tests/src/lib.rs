@@ -156,6 +156,6 @@ mod manual {
     struct Postgres;
     #[doc = include_str!("../../docs/roles.md")]
     struct Roles;
-    #[doc = include_str!("../../docs/upgrading.md")]
-    struct Upgrading;
+    #[doc = include_str!("../../docs/moving.md")]
+    struct Moving;
 }

@@ -6,7 +6,9 @@ use std::time::Duration;
 
 use futures_util::future::join_all;
 use lockattr::{Client, ErrorKind, Protocol};
-use lockattr_tests::{Cluster, Process, Server, eventually, has_waiters, is_free, kind, ms, soon};
+use lockattr_tests::{
+    Cluster, Process, Server, eventually, has_waiters, in_full, is_free, kind, ms, soon,
+};
 use tokio::time::sleep;
 
 const HOUR: Duration = Duration::from_secs(3600);
@@ -87,7 +89,7 @@ async fn beside_redisson<'a>(
         assert_eq!(java.ask(&format!("try {key}")), "true");
         let error = client.lock(key).wait(ms(3500)).acquire().await.unwrap_err();
         assert!(
-            error.kind() == ErrorKind::Busy && error.to_string().contains("Redisson owner"),
+            error.kind() == ErrorKind::Busy && in_full(&error).contains("Redisson owner"),
             "{error}"
         );
         assert_eq!(client.list().await.unwrap()[0].key(), key);

@@ -69,7 +69,7 @@ fn every_link_leads_to_a_file_and_a_heading() {
     let pages = read_dir(root().join("docs")).unwrap().map(|entry| entry.unwrap().path());
     let pages = pages.filter(|page| page.extension().unwrap() == "md");
     let (mut links, mut broken) = (0, Vec::new());
-    for page in pages.chain([root().join("README.md")]) {
+    for page in pages.chain(["README.md", "CHANGELOG.md"].map(|page| root().join(page))) {
         let text = read_to_string(&page).unwrap();
         let prose: String = text.split("```").step_by(2).collect();
         let targets = prose.split("](").skip(1).chain(prose.split("]: ").skip(1));

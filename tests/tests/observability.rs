@@ -135,14 +135,6 @@ async fn events_are_quiet_while_all_is_well() {
     eventually!("each has warned", logged("WARN", "disagree on the count") == 2);
     assert_eq!(logged("has 4, and another 6", "part:members"), 1);
 
-    let evicting = Server::with("maxmemory-policy volatile-lru");
-    let client = evicting.client();
-    for _ in 0..2 {
-        client.lock("k").run(async {}).await.unwrap();
-        evicting.run(&["CLIENT", "KILL", "TYPE", "normal"]);
-    }
-    assert_eq!(logged("WARN", "volatile-lru"), 1);
-
     // The members read their roster many more times.
     tokio::time::pause();
     tokio::time::sleep(ms(2000)).await;

@@ -1,4 +1,4 @@
-//! What a caller is told. A cause can name hosts and processes, so it goes only to the log.
+//! What a caller is told.
 
 use std::time::Duration;
 
@@ -19,7 +19,7 @@ pub enum Failure {
 impl From<LockError> for Failure {
     fn from(error: LockError) -> Self {
         match error.kind() {
-            ErrorKind::Busy => Self::Busy(error.retry_after()),
+            ErrorKind::Busy if error.is_retryable() => Self::Busy(error.retry_after()),
             _ => Self::Unknown(error.into()),
         }
     }
@@ -49,7 +49,7 @@ impl IntoResponse for Failure {
                 (StatusCode::CONFLICT, "a later transfer came first").into_response()
             }
             Self::Unknown(cause) => {
-                eprintln!("{cause}");
+                eprintln!("{cause:#}");
                 (StatusCode::SERVICE_UNAVAILABLE, "send it again with the same key").into_response()
             }
         }

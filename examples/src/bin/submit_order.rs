@@ -18,7 +18,7 @@ enum OrderError {
 impl From<LockError> for OrderError {
     fn from(error: LockError) -> Self {
         match error.kind() {
-            ErrorKind::Busy => Self::AlreadySubmitting,
+            ErrorKind::Busy if error.is_retryable() => Self::AlreadySubmitting,
             ErrorKind::Lost | ErrorKind::HeldTooLong => Self::Uncertain,
             _ => Self::TryLater,
         }

@@ -48,7 +48,7 @@ impl Delay {
     ) -> Poll<T> {
         let woken_at = self.wakes.take().then(Instant::now);
         self.waiting_since.get_or_insert_with(Instant::now);
-        let poll = body(&mut self.wakes.context(cx));
+        let poll = body(&mut Context::from_waker(&self.wakes.waker(cx.waker())));
         if poll.is_pending() {
             self.waiting_since = woken_at.or(self.waiting_since);
         }

@@ -78,10 +78,11 @@ impl Entry {
         is_error: impl FnOnce(&F::Output) -> bool,
     ) -> Outcome<F::Output> {
         let Some(held) = &mut self.0 else {
-            return match body.as_pin_mut() {
-                Some(body) => Outcome::Done(Frame::carry(Some(Frame::unlocked()), body).await),
-                None => Outcome::Failed(LockError::invalid("there is no body to run")),
+            let Some(mut body) = body.as_pin_mut() else {
+                return Outcome::Failed(LockError::invalid("there is no body to run"));
             };
+            let frame = Frame::unlocked();
+            return Outcome::Done(poll_fn(move |cx| frame.scope(|| body.as_mut().poll(cx))).await);
         };
         held.keeper.iter_mut().for_each(Keeper::run);
         let result = held.watch(body.as_mut()).await;

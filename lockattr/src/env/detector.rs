@@ -2,15 +2,13 @@
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
-use std::task::{Context, Wake, Waker};
+use std::task::{Wake, Waker};
 
 use futures_util::task::AtomicWaker;
 
 /// Stands between a future and its task's waker, and notes each wake-up.
-pub(crate) struct WakeDetector {
-    relay: Arc<Relay>,
-    waker: Waker,
-}
+#[derive(Default)]
+pub(crate) struct WakeDetector(Arc<Relay>);
 
 #[derive(Default)]
 struct Relay {
@@ -31,22 +29,15 @@ impl Wake for Relay {
     }
 }
 
-impl Default for WakeDetector {
-    fn default() -> Self {
-        let relay = Arc::<Relay>::default();
-        Self { waker: relay.clone().into(), relay }
-    }
-}
-
 impl WakeDetector {
     /// Whether there has been a wake-up since this was last asked.
     pub(crate) fn take(&self) -> bool {
-        self.relay.is_woken.swap(false, SeqCst)
+        self.0.is_woken.swap(false, SeqCst)
     }
 
-    /// The context to poll the future with, in place of its task's.
-    pub(crate) fn context(&self, task: &Context<'_>) -> Context<'_> {
-        self.relay.task.register(task.waker());
-        Context::from_waker(&self.waker)
+    /// The waker to poll the future with, in place of its task's.
+    pub(crate) fn waker(&self, task: &Waker) -> Waker {
+        self.0.task.register(task);
+        self.0.clone().into()
     }
 }

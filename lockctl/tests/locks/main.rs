@@ -176,16 +176,17 @@ fn doctor_says_what_is_unsafe() {
         };
         json!(["ping", "round trip", "eviction", "persistence", "replicas"].map(level))
     };
-    let careless = Server::with("maxmemory-policy allkeys-lru");
+    let careless = Server::with("maxmemory 100mb\nmaxmemory-policy allkeys-lru");
     let _replica = careless.replica();
-    assert_eq!(levels(&careless.url()), json!(["ok", "ok", "warning", "warning", "warning"]));
-    assert_eq!(levels(&format!("{}?replicas=1", careless.url()))[4], "ok");
+    assert_eq!(levels(&careless.url()), json!(["failure", null, "failure", "ok", "ok"]));
+    let accepted = format!("{}?eviction=allow&replicas=0", careless.url());
+    assert_eq!(levels(&accepted), json!(["ok", "ok", "warning", "ok", "warning"]));
     let careful = Server::with("appendonly yes");
     assert_eq!(levels(&careful.url()), json!(["ok", "ok", "ok", "ok", "ok"]));
     careful.run(&["ACL", "SETUSER", "default", "-append"]);
     let (status, text) = lockctl(&careful.url(), &["doctor"]);
     assert!(status == 2 && text.to_lowercase().contains("need append"), "{text}");
     careful.run(&["ACL", "SETUSER", "default", "resetkeys", "~shop:*"]);
-    assert_eq!(levels(&careful.url())[0], "warning");
+    assert_eq!(levels(&format!("{}?prefix=", careful.url()))[0], "warning");
     assert_eq!(levels(&format!("{}?prefix=shop:", careful.url()))[0], "failure");
 }

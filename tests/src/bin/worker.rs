@@ -89,7 +89,9 @@ async fn main() -> anyhow::Result<()> {
                 .await?;
             }
         }
-        Job::InMemory => println!("{:?}", lockattr::init(Client::in_memory()).err().map(|error| error.kind())),
+        Job::InMemory => {
+            println!("{:?}", lockattr::init(Client::in_memory()).err().map(|error| error.kind()))
+        }
         Job::Once => locked(async { Ok(()) }).await?,
         Job::LeaveGuard => {
             let _guard = Client::open(&url)?.lock("job").acquire().await?;

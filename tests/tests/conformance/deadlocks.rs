@@ -2,7 +2,7 @@ use std::time::Duration;
 
 use futures_util::future::{join, join_all};
 use lockattr::{Client, ErrorKind, Lock, LockError, distributed_lock};
-use lockattr_tests::{has_waiters, kind, ms};
+use lockattr_tests::{has_waiters, in_full, kind, ms};
 use tokio::sync::Barrier;
 
 use crate::Pair;
@@ -51,7 +51,7 @@ pub async fn the_wait_that_would_end_first_is_chosen(Pair { a, b }: Pair) {
         (error.kind(), error.key(), error.cycle()),
         (ErrorKind::Busy, Some("x"), Some(&["x".into(), "y".into()][..]))
     );
-    let message = error.to_string();
+    let message = in_full(&error);
     assert!(
         ["deadlock", "::debit", "::credit", "\"x\"", "\"y\""]
             .iter()

@@ -1,5 +1,5 @@
 use lockattr::{Client, ErrorKind, Holder, LockError, distributed_lock};
-use lockattr_tests::{Racy, eventually, has_waiters, kind, ms};
+use lockattr_tests::{Racy, eventually, has_waiters, in_full, kind, ms};
 use tokio::task::JoinSet;
 use tokio::time::Instant;
 
@@ -15,8 +15,8 @@ async fn busy_message(client: &Client) -> String {
     loop {
         let error =
             tokio::spawn(client.lock("k").wait(ms(100)).acquire()).await.unwrap().unwrap_err();
-        if error.kind() == ErrorKind::Busy && error.to_string().contains(" in process ") {
-            return error.to_string();
+        if error.kind() == ErrorKind::Busy && in_full(&error).contains(" in process ") {
+            return in_full(&error);
         }
     }
 }

@@ -34,7 +34,8 @@ async fn a_server_that_evicts_is_refused_until_that_is_mended_or_accepted() {
     let (client, quorum) = (server.client(), Client::quorum([server.url()]).unwrap());
     for client in [&client, &redisson, &quorum] {
         let error = client.lock("k").wait_forever().acquire().await.unwrap_err();
-        let names_cures = ["noeviction", "eviction=allow"].map(|cure| in_full(&error).contains(cure));
+        let names_cures =
+            ["noeviction", "eviction=allow"].map(|cure| in_full(&error).contains(cure));
         assert_eq!((error.kind(), names_cures), (ErrorKind::Config, [true; 2]), "{error:?}");
         assert_eq!(kind(client.ping().await), ErrorKind::Config);
     }
@@ -89,9 +90,14 @@ async fn locks_go_on_once_the_replica_has_died() {
 
 #[test]
 fn memory_is_refused_where_the_environment_names_a_server() {
-    for (url, outcome) in [("redis://127.0.0.1:1", "Some(Config)"), ("memory://", "None"), ("", "None")] {
+    for (url, outcome) in
+        [("redis://127.0.0.1:1", "Some(Config)"), ("memory://", "None"), ("", "None")]
+    {
         let mut worker = Command::new(env!("CARGO_BIN_EXE_worker"));
-        assert_eq!(Process::spawn(worker.env("LOCKATTR_URL", url).arg("in-memory")).line(), outcome);
+        assert_eq!(
+            Process::spawn(worker.env("LOCKATTR_URL", url).arg("in-memory")).line(),
+            outcome
+        );
     }
 }
 
@@ -109,7 +115,8 @@ async fn an_error_shows_hosts_and_labels_only_in_its_sources() {
     let server = Server::with("user app on >right ~other:* +@all");
     let busy = secret_function(&server.client(), &server.client()).await.unwrap();
     assert_eq!(busy.to_string(), r#"lock "k" is busy: held by another caller"#);
-    let (process, host) = (format!("process {}", std::process::id()), busy.holder().unwrap().host());
+    let (process, host) =
+        (format!("process {}", std::process::id()), busy.holder().unwrap().host());
     for part in ["order-7", "secret_function", &process, &format!(" on {}", host.unwrap())] {
         is_private(&busy, part);
     }
@@ -149,7 +156,10 @@ async fn only_a_failure_before_any_body_is_retryable() {
         let nested = charge_then_reserve(&client, is_locked).await;
         assert_eq!(verdict(nested.unwrap_err()), (ErrorKind::Busy, false));
     }
-    assert_eq!(verdict(client.lock("").acquire().await.unwrap_err()), (ErrorKind::InvalidInput, false));
+    assert_eq!(
+        verdict(client.lock("").acquire().await.unwrap_err()),
+        (ErrorKind::InvalidInput, false)
+    );
 
     let guard = client.lock("k").acquire().await.unwrap();
     proxy.set_refusing(true);

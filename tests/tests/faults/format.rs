@@ -63,7 +63,7 @@ async fn data_and_other_locks_are_busy_and_never_changed() {
             let before: Vec<u8> = server.query(&["DUMP", "k"]);
             for wait in [Duration::ZERO, ms(300)] {
                 let error = client.lock("k").wait(wait).acquire().await.unwrap_err();
-                let text = format!("{error} {:?}", client.inspect("k").await.unwrap().unwrap());
+                let text = format!("{error:?} {:?}", client.inspect("k").await.unwrap().unwrap());
                 assert!(
                     error.kind() == ErrorKind::Busy
                         && text.contains(cause)

@@ -146,7 +146,8 @@ async fn a_suspended_holder_is_never_polled_again() {
     let server = Server::start();
     let library = server.directory().join("suspend.so");
     let source = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/faults/suspend.c");
-    let compiled = Command::new("cc").args(["-shared", "-fPIC", source, "-o"]).arg(&library).status();
+    let compiled =
+        Command::new("cc").args(["-shared", "-fPIC", source, "-o"]).arg(&library).status();
     assert!(compiled.unwrap().success());
     let process = Process::spawn(command(&server, "hold 3000").env("LD_PRELOAD", library));
     assert_eq!(process.line(), "held");

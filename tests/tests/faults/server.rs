@@ -1,7 +1,7 @@
 use std::time::Duration;
 
 use lockattr::{Client, ErrorKind};
-use lockattr_tests::{Server, eventually, has_waiters, kind, ms, soon};
+use lockattr_tests::{Server, eventually, has_waiters, in_full, kind, ms, soon};
 
 #[tokio::test]
 async fn flushed_scripts_are_sent_again() {
@@ -36,7 +36,7 @@ async fn a_full_server_lets_holders_renew_hand_over_and_release() {
     server.run(&["CONFIG", "SET", "maxmemory", "1"]);
     let error = client.lock("new").wait(ms(1700)).acquire().await.unwrap_err();
     assert!(
-        error.kind() == ErrorKind::Unavailable && error.to_string().contains("maxmemory"),
+        error.kind() == ErrorKind::Unavailable && in_full(&error).contains("maxmemory"),
         "{error}"
     );
     tokio::try_join!(plain.release(), shared.release()).unwrap();

@@ -89,7 +89,7 @@ async fn a_provider_that_fails_is_unavailable_and_is_asked_again() {
         *answer.lock().unwrap() = Some(given);
         eventually!(cause, {
             let error = client.ping().await.unwrap_err();
-            let text = format!("{error} {builder:?}");
+            let text = format!("{error:?} {builder:?}");
             assert!(!text.contains("wr0ng"), "{text}");
             error.kind() == expected && text.contains(cause)
         });

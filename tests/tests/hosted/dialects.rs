@@ -2,7 +2,9 @@ use std::time::Duration;
 
 use futures_util::future::{join_all, try_join_all};
 use lockattr::{Client, ErrorKind, Guard};
-use lockattr_tests::{Cluster, Deployment, Proxy, Server, Topology, Trap, eventually, kind, ms};
+use lockattr_tests::{
+    Cluster, Deployment, Proxy, Server, Topology, Trap, eventually, in_full, kind, ms,
+};
 
 use crate::{contend, renews};
 
@@ -75,7 +77,7 @@ async fn a_server_without_hello_is_spoken_to_in_resp2() {
     contend(&Client::open(&url(":s3cret@")).unwrap()).await;
     for login in [":wr0ng@", ""] {
         let error = Client::open(&url(login)).unwrap().ping().await.unwrap_err();
-        let text = error.to_string();
+        let text = in_full(&error);
         assert!(
             error.kind() == ErrorKind::Config
                 && text.contains("password")

@@ -1,5 +1,5 @@
 use lockattr::{Client, ErrorKind, Protocol};
-use lockattr_tests::{Cluster, Sentinels, Server, eventually, kind};
+use lockattr_tests::{Cluster, Sentinels, Server, eventually, in_full, kind};
 
 use crate::contend;
 
@@ -12,7 +12,7 @@ fn documented(start: &str) -> Vec<&'static str> {
 async fn refusal(client: Client) -> String {
     let error = client.ping().await.unwrap_err();
     assert_eq!(error.kind(), ErrorKind::Config, "{error}");
-    error.to_string().to_lowercase()
+    in_full(&error).to_lowercase()
 }
 
 #[tokio::test]

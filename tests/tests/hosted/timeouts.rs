@@ -1,5 +1,5 @@
 use lockattr::{Client, ErrorKind};
-use lockattr_tests::{Postgres, Proxy, eventually, kind, ms, proxied, soon};
+use lockattr_tests::{Postgres, Proxy, eventually, in_full, kind, ms, proxied, soon};
 
 #[tokio::test]
 async fn a_url_sets_both_timeouts_and_the_builder_wins() {
@@ -8,7 +8,7 @@ async fn a_url_sets_both_timeouts_and_the_builder_wins() {
     for (url, proxy) in [(proxy.url(), proxy), (Postgres::url_at(other.port), other)] {
         let builder = |query| Client::builder(format!("{url}?{query}"));
         let times_out = async |client: Client, limit: &str| {
-            let error = soon(client.inspect("k")).await.unwrap_err().to_string();
+            let error = in_full(&soon(client.inspect("k")).await.unwrap_err());
             assert!(error.contains(&format!("within {limit}")), "{error}");
         };
         let patient = builder("io_timeout=3600").build().unwrap();

@@ -3,7 +3,9 @@ use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 
 use futures_util::future::try_join_all;
 use lockattr::{Client, ErrorKind};
-use lockattr_tests::{Postgres, Proxy, eventually, has_waiters, is_free, kind, ms, offer, soon};
+use lockattr_tests::{
+    Postgres, Proxy, eventually, has_waiters, in_full, is_free, kind, ms, offer, soon,
+};
 
 use crate::{renews, url_of};
 
@@ -72,7 +74,7 @@ async fn a_mistake_in_the_url_fails_at_once() {
     ] {
         let error =
             soon(Client::open(&url).unwrap().lock("k").wait_forever().acquire()).await.unwrap_err();
-        let text = error.to_string();
+        let text = in_full(&error);
         assert!(
             error.kind() == ErrorKind::Config && text.contains(cause) && !text.contains("s3cret"),
             "{text}"

@@ -1,7 +1,7 @@
 use futures_util::future::try_join_all;
 use lockattr::postgres::SCHEMA;
 use lockattr::{Client, ErrorKind};
-use lockattr_tests::{PgBouncer, Postgres, Racy, eventually, is_free, kind, ms, soon};
+use lockattr_tests::{PgBouncer, Postgres, Racy, eventually, in_full, is_free, kind, ms, soon};
 
 use crate::{exercise, url_of};
 
@@ -36,10 +36,10 @@ async fn the_documented_grants_suffice_and_a_missing_one_is_named() {
     let refused = async || {
         let error = soon(client().ping()).await.unwrap_err();
         assert!(
-            error.kind() == ErrorKind::Config && !error.to_string().contains("s3cret"),
+            error.kind() == ErrorKind::Config && !in_full(&error).contains("s3cret"),
             "{error}"
         );
-        error.to_string()
+        in_full(&error)
     };
     let advice = refused().await;
     assert!(

@@ -3,7 +3,9 @@
 use futures_util::future::try_join_all;
 use lockattr::postgres::SCHEMA;
 use lockattr::{Client, ErrorKind};
-use lockattr_tests::{PgBouncer, Postgres, Racy, eventually, has_waiters, is_free, ms, soon};
+use lockattr_tests::{
+    PgBouncer, Postgres, Racy, eventually, has_waiters, in_full, is_free, ms, soon,
+};
 
 use crate::{exercise, session, url_of};
 
@@ -117,7 +119,7 @@ async fn an_upgrade_that_fails_is_not_repeated_by_each_connection() {
     assert_eq!(server.query("SELECT last_value FROM attempts WHERE is_called"), "1");
     let error = guard.proof().await.unwrap_err();
     assert!(
-        error.kind() == ErrorKind::Config && error.to_string().contains("changes are frozen"),
+        error.kind() == ErrorKind::Config && in_full(&error).contains("changes are frozen"),
         "{error}"
     );
     assert_eq!(version(&server), "1");

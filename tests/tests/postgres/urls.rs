@@ -1,7 +1,7 @@
 //! The application's URL reaches the same server, database and role as it does in psql and sqlx.
 
 use lockattr::{Client, ErrorKind};
-use lockattr_tests::{PgBouncer, Postgres, give_away, soon};
+use lockattr_tests::{PgBouncer, Postgres, give_away, in_full, soon};
 use sqlx::{Connection, PgConnection};
 
 const WHERE_AM_I: &str =
@@ -54,9 +54,9 @@ async fn by_sqlx(url: &str) -> Result<String, String> {
 async fn by_lockattr(url: &str, name: &str, servers: &[Postgres]) -> Result<String, String> {
     let joint = if url.contains('?') { '&' } else { '?' };
     let client = Client::open(&format!("{url}{joint}application_name={name}"))
-        .map_err(|error| error.to_string())?;
+        .map_err(|error| in_full(&error))?;
     let guard = client.lock(name).wait(lockattr_tests::PATIENCE).acquire().await;
-    let _guard = guard.map_err(|error| error.to_string())?;
+    let _guard = guard.map_err(|error| in_full(&error))?;
     let sessions = format!(
         "SELECT DISTINCT concat_ws(' ', current_setting('cluster_name'), datname, usename)
         FROM pg_stat_activity WHERE application_name = '{name}'"
@@ -116,7 +116,7 @@ async fn a_start_up_parameter_that_is_refused_is_named_with_its_cure() {
         (crate::url_of(&server, "app:pw") + "?options[log_statement]=all", "log_statement"),
     ] {
         let error = soon(Client::open(&url).unwrap().ping()).await.unwrap_err();
-        let text = error.to_string();
+        let text = in_full(&error);
         assert_eq!(error.kind(), ErrorKind::Config, "{url}: {text}");
         assert!(text.contains(cause) && text.contains("`options`"), "{url}: {text}");
     }

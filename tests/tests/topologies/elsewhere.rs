@@ -35,6 +35,6 @@ async fn child() {
     let builder = lockattr::Client::builder(url).io_timeout(patience).connect_timeout(patience);
     match async { builder.build()?.ping().await }.await {
         Ok(()) => eprintln!("connected"),
-        Err(error) => eprintln!("{:?}: {error}", error.kind()),
+        Err(error) => eprintln!("{:?}: {}", error.kind(), lockattr_tests::in_full(&error)),
     }
 }

@@ -1,7 +1,7 @@
 //! PostgreSQL over TLS, beside psql, and behind a name with several addresses.
 
 use lockattr::{Client, ErrorKind};
-use lockattr_tests::{PATIENCE, Postgres, soon};
+use lockattr_tests::{PATIENCE, Postgres, in_full, soon};
 use tokio::io::{AsyncReadExt, copy_bidirectional};
 use tokio::net::{TcpListener, TcpStream};
 
@@ -57,7 +57,7 @@ async fn check(server: &Postgres, pki: &Pki, rows: &[Row]) {
         match (by_lockattr.await, expected) {
             (Ok(seen), Ok(expected)) if seen == *expected => {}
             (Err(error), Err(words))
-                if error.kind() == ErrorKind::Config && error.to_string().contains(words) => {}
+                if error.kind() == ErrorKind::Config && in_full(&error).contains(words) => {}
             (seen, _) => wrong.push(format!("{host} {options}: lockattr gave {seen:?}")),
         }
         if *psql == Agrees {
@@ -219,7 +219,7 @@ async fn direct_tls_names_its_protocol() {
     if server.query("SELECT current_setting('server_version_num')::int >= 170000") == "t" {
         outcome.unwrap();
     } else {
-        let error = outcome.unwrap_err().to_string();
+        let error = in_full(&outcome.unwrap_err());
         assert!(error.contains("PostgreSQL 17"), "{error}");
     }
 }

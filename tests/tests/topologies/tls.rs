@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use lockattr::{Client, ErrorKind};
-use lockattr_tests::{Cluster, PATIENCE, Sentinels, Server, kind, soon};
+use lockattr_tests::{Cluster, PATIENCE, Sentinels, Server, in_full, kind, soon};
 use rustls::pki_types::pem::PemObject;
 use rustls::sign::{CertifiedKey, SingleCertAndKey};
 use rustls::{ServerConfig, ServerConnection};
@@ -112,7 +112,7 @@ async fn a_version_1_certificate_connects_or_is_named_with_its_cure() {
         contend(&builder("?ssl_cert_reqs=none").build().unwrap()).await;
         contend(&builder("").tls_roots(pki.certificate.as_str()).build().unwrap()).await;
         let error = pki.client(&server.url()).ping().await.unwrap_err();
-        let text = error.to_string();
+        let text = in_full(&error);
         assert_eq!(error.kind(), ErrorKind::Config);
         assert!(text.contains("version 1") && text.contains("subjectAltName"), "{text}");
     }
@@ -140,7 +140,7 @@ async fn a_pinned_version_1_certificate_is_refused_without_its_key() {
         });
         let builder = builder.connect_timeout(PATIENCE).io_timeout(PATIENCE);
         let client = builder.tls_roots(pki.certificate.as_str()).build().unwrap();
-        let error = client.ping().await.unwrap_err().to_string();
+        let error = in_full(&client.ping().await.unwrap_err());
         assert!(error.contains("BadSignature"), "{version:?}: {error}");
     }
 }

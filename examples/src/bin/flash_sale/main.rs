@@ -34,7 +34,7 @@ async fn deduct_unlocked(store: &mut Store, sku: &str) -> Result<bool> {
 struct Args {
     /// A server for both the lock and the stock, such as `redis://127.0.0.1:6379`. With the feature
     /// `postgres`, it may be a `postgres://` URL.
-    #[arg(long)]
+    #[arg(long, env = "LOCKATTR_URL", hide_env_values = true)]
     url: Option<String>,
     /// Show a burst of this many buyers a second, and the recovery from it.
     #[arg(long, num_args = 0..=1, default_missing_value = "3000", value_parser = clap::value_parser!(u32).range(1..=100_000))]
