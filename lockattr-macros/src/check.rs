@@ -11,8 +11,8 @@ use syn::{
 use crate::function::{Function, type_of};
 use crate::keys::Source;
 use crate::options::{Options, Time};
-use crate::suggest;
 use crate::template::{self, Piece, Placeholder};
+use crate::{escape, suggest};
 
 // The library checks the same limits, for values that are known only at run time.
 const MIN_TTL: Duration = Duration::from_millis(10);
@@ -46,6 +46,7 @@ impl Key {
 
 pub(crate) fn check(options: &Options, function: &Function) -> Result<Vec<Key>> {
     shape(options, function)?;
+    escape::check(options, function)?;
     if options.keys.is_empty() {
         let message = "`key` is required, as in `#[distributed_lock(key = \"stock:<sku>\")]`";
         return Err(Error::new(Span::call_site(), message));

@@ -1,10 +1,11 @@
 //! The `#[distributed_lock]` attribute. Depend on `lockattr`, which re-exports and documents it.
 //!
-//! The stages are parse (`options`, `keys`, `function`), check (`check`) and expand (`expand`, `parameters`). The
-//! expansion is a thin call into the library and holds no locking logic.
+//! The stages are parse (`options`, `keys`, `function`), check (`check`, `escape`) and expand
+//! (`expand`, `parameters`). The expansion is a thin call into the library and holds no locking logic.
 
 mod check;
 mod duration;
+mod escape;
 mod expand;
 mod function;
 mod hygiene;

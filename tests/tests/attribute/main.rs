@@ -2,6 +2,7 @@
 
 #![warn(clippy::pedantic)]
 
+mod escapes;
 mod expressions;
 mod hygiene;
 mod isolation;
