@@ -12,7 +12,7 @@ use crate::function::{Function, type_of};
 use crate::keys::Source;
 use crate::options::{Options, Time};
 use crate::template::{self, Piece, Placeholder};
-use crate::{escape, suggest};
+use crate::{escape, fixed_text, suggest};
 
 // The library checks the same limits, for values that are known only at run time.
 const MIN_TTL: Duration = Duration::from_millis(10);
@@ -62,6 +62,7 @@ pub(crate) fn check(options: &Options, function: &Function) -> Result<Vec<Key>> 
         Source::One(_) | Source::Many(_) => None,
     });
     let keys = keys.collect::<Result<Vec<_>>>()?;
+    fixed_text::check(options, function)?;
     ranges(options)?;
     combinations(options, &keys)?;
     Ok(keys)

@@ -27,6 +27,7 @@ use syn::spanned::Spanned;
 use syn::{Error, Expr, Ident, Signature, parse_quote};
 
 use crate::check::Key;
+use crate::fixed_text;
 use crate::function::{Binding, Function, pattern_bindings};
 use crate::hygiene::{code, local, local_at, mentions};
 use crate::keys::Source;
@@ -194,6 +195,7 @@ fn lock(
         Some(given) => code!(::core::option::Option::Some(#private::clone_client(&(#given)))),
         None => code!(::core::option::Option::None),
     };
+    let checks = options.keys.iter().map(|key| fixed_text::later_checks(key, function, private));
     let mut templates = keys.iter();
     let is_needed_later =
         |name: &Ident| !is_spent(options, body, name) || is_handled(options, name);
@@ -246,6 +248,7 @@ fn lock(
     code!({
         let #client = #chosen_client;
         let mut #list = #private::Keys::new();
+        #(#checks)*
         #(#pushes)*
         let #lock = #private::lock(#site, #client, #list);
         #setters

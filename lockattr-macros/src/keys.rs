@@ -46,10 +46,7 @@ pub(crate) fn each(value: Expr) -> Result<Vec<Source>> {
     };
     let source = |value: Expr| match (string(&value), string(&innermost(&value))) {
         (Some(template), _) => Ok(Source::Template(template)),
-        (None, Some(text)) if text.value().contains('<') => Err(Error::new(
-            text.span(),
-            "inside an expression this is literal text, and no template: give `key` the string alone",
-        )),
+        (None, Some(text)) if text.value().contains('<') => Err(inside_an_expression(text.span())),
         _ => Ok(Source::One(value)),
     };
     values.into_iter().map(source).collect()
@@ -80,6 +77,13 @@ pub(crate) fn refuse_lock4j(input: ParseStream) -> Result<()> {
     let content;
     syn::braced!(content in ahead);
     content.parse::<LitStr>().map_or(Ok(()), |text| Err(not_a_template(text.span())))
+}
+
+pub(crate) fn inside_an_expression(at: Span) -> Error {
+    Error::new(
+        at,
+        "inside an expression this is literal text, and no template: give `key` the string alone",
+    )
 }
 
 fn not_a_template(at: Span) -> Error {

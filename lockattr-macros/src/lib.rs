@@ -1,12 +1,13 @@
 //! The `#[distributed_lock]` attribute. Depend on `lockattr`, which re-exports and documents it.
 //!
-//! The stages are parse (`options`, `keys`, `function`), check (`check`, `escape`) and expand
+//! The stages are parse (`options`, `keys`, `function`), check (`check`, `escape`, `fixed_text`) and expand
 //! (`expand`, `parameters`). The expansion is a thin call into the library and holds no locking logic.
 
 mod check;
 mod duration;
 mod escape;
 mod expand;
+mod fixed_text;
 mod function;
 mod hygiene;
 mod keys;

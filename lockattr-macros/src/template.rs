@@ -57,6 +57,13 @@ pub(crate) fn parse(template: &str) -> Result<Vec<Piece>, String> {
     Ok(pieces)
 }
 
+/// Whether it has one, even if the rest would not parse.
+pub(crate) fn has_placeholder(text: &str) -> bool {
+    let text = text.replace("<<", " ");
+    let mut bracketed = text.split('<').skip(1).filter_map(|rest| rest.split_once('>'));
+    bracketed.any(|(source, _)| placeholder(source).is_ok())
+}
+
 fn placeholder(source: &str) -> Result<Placeholder, String> {
     let invalid = || {
         format!(
@@ -149,6 +156,16 @@ mod tests {
             ["<>", "<a", "a>", "<a.>", "<a[0]>", "<a.f(1)>", "<a + b>", "<f()>", "<a.self>", "<a²>"]
         {
             assert!(parse(template).is_err(), "{template}");
+        }
+    }
+
+    #[test]
+    fn finds_a_placeholder_in_any_text() {
+        for text in ["<a>", "a->b:<c.d()>", "<<<a>"] {
+            assert!(has_placeholder(text), "{text}");
+        }
+        for text in ["<<a>>", "<{a}>", "{:<5}>", "<1>", "a<b"] {
+            assert!(!has_placeholder(text), "{text}");
         }
     }
 

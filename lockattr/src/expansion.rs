@@ -3,12 +3,16 @@
 
 #![allow(missing_docs, clippy::new_without_default)]
 
+#[path = "expansion/constant.rs"]
+mod constant;
+
 use std::fmt::{Display, Write};
 use std::marker::PhantomData;
 use std::time::Duration;
 
 use futures_util::future::BoxFuture;
 
+pub use self::constant::checker;
 pub use crate::call::{Entry, Outcome};
 use crate::types::key::Key;
 pub use crate::types::telemetry::Site;
@@ -37,6 +41,12 @@ impl Keys {
     pub fn end_key(&mut self) {
         let draft = std::mem::take(&mut self.draft);
         self.written.push(draft.finish());
+    }
+
+    pub fn refuse_template(&mut self, constant: Option<&str>) {
+        if constant.is_some_and(constant::has_placeholder) {
+            self.refusal = Some(constant::TEMPLATE_IN_CONSTANT);
+        }
     }
 
     pub fn push_each(&mut self, keys: impl IntoIterator<Item: Display>) {
@@ -189,7 +199,8 @@ fn keep_own_error<R>(
     }
 }
 
-/// Tells whether a value of any type is an `Err`: its own method wins over that of its target.
+/// Asks about a value of any type, such as whether it is an `Err`. A method for that type wins over
+/// the one of [`Fallback`].
 pub struct Peek<'a, R>(pub &'a R);
 
 impl<T, E> Peek<'_, Result<T, E>> {
@@ -199,16 +210,16 @@ impl<T, E> Peek<'_, Result<T, E>> {
 }
 
 impl<R> std::ops::Deref for Peek<'_, R> {
-    type Target = NotResult;
+    type Target = Fallback;
 
-    fn deref(&self) -> &NotResult {
-        &NotResult
+    fn deref(&self) -> &Fallback {
+        &Fallback
     }
 }
 
-pub struct NotResult;
+pub struct Fallback;
 
-impl NotResult {
+impl Fallback {
     pub fn __lockattr_is_error(&self) -> bool {
         false
     }

@@ -2,6 +2,7 @@
 
 #![warn(clippy::pedantic)]
 
+mod constants;
 mod escapes;
 mod expressions;
 mod hygiene;
