@@ -10,7 +10,7 @@
 //!         lock
 //!     }));
 //!     let outcome = match entering.await {
-//!         Ok(mut entry) => entry.run(pin!(Some(async move { BODY })), ..).await,
+//!         Ok(ref mut entry) => entry.run(pin!(Some(async move { BODY })), ..).await,
 //!         Err(error) => Outcome::Failed(error),
 //!     };
 //!     outcome.into_result()
@@ -102,7 +102,8 @@ fn call(
     let entry = if options.blocking || options.finish_on_cancel {
         code!(#entry)
     } else {
-        code!(mut #entry)
+        // A move would leave a second copy in the future, beside the matched result.
+        code!(ref mut #entry)
     };
     let entered = if options.guard.is_some() { code!((#entry, #lease)) } else { entry };
     let guard = options.guard.as_ref().map(|guard| code!(let #guard: &#library::Lease = &#lease;));
@@ -147,7 +148,7 @@ fn run(
     } else {
         code! {
             let #body = ::core::option::Option::Some(async #capture #block);
-            #private::Entry::run(&mut #entry, ::core::pin::pin!(#body), #is_error).await
+            #private::Entry::run(#entry, ::core::pin::pin!(#body), #is_error).await
         }
     }
 }
