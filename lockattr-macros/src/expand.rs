@@ -10,7 +10,7 @@
 //!         lock
 //!     }));
 //!     let outcome = match entering.await {
-//!         Ok(mut entry) => entry.run(pin!(Some(async move { BODY })), ..).await,
+//!         Ok(ref mut entry) => entry.run(pin!(Some(async move { BODY })), ..).await,
 //!         Err(error) => Outcome::Failed(error),
 //!     };
 //!     outcome.into_result()
@@ -27,6 +27,7 @@ use syn::spanned::Spanned;
 use syn::{Error, Expr, Ident, Signature, parse_quote};
 
 use crate::check::Key;
+use crate::fixed_text;
 use crate::function::{Binding, Function, pattern_bindings};
 use crate::hygiene::{code, local, local_at, mentions};
 use crate::keys::Source;
@@ -101,7 +102,8 @@ fn call(
     let entry = if options.blocking || options.finish_on_cancel {
         code!(#entry)
     } else {
-        code!(mut #entry)
+        // A move would leave a second copy in the future, beside the matched result.
+        code!(ref mut #entry)
     };
     let entered = if options.guard.is_some() { code!((#entry, #lease)) } else { entry };
     let guard = options.guard.as_ref().map(|guard| code!(let #guard: &#library::Lease = &#lease;));
@@ -146,7 +148,7 @@ fn run(
     } else {
         code! {
             let #body = ::core::option::Option::Some(async #capture #block);
-            #private::Entry::run(&mut #entry, ::core::pin::pin!(#body), #is_error).await
+            #private::Entry::run(#entry, ::core::pin::pin!(#body), #is_error).await
         }
     }
 }
@@ -194,6 +196,7 @@ fn lock(
         Some(given) => code!(::core::option::Option::Some(#private::clone_client(&(#given)))),
         None => code!(::core::option::Option::None),
     };
+    let checks = options.keys.iter().map(|key| fixed_text::later_checks(key, function, private));
     let mut templates = keys.iter();
     let is_needed_later =
         |name: &Ident| !is_spent(options, body, name) || is_handled(options, name);
@@ -246,6 +249,7 @@ fn lock(
     code!({
         let #client = #chosen_client;
         let mut #list = #private::Keys::new();
+        #(#checks)*
         #(#pushes)*
         let #lock = #private::lock(#site, #client, #list);
         #setters

@@ -2,6 +2,8 @@
 
 #![warn(clippy::pedantic)]
 
+mod constants;
+mod escapes;
 mod expressions;
 mod hygiene;
 mod isolation;
