@@ -40,7 +40,7 @@ fn is_alive(process: &str) -> bool {
 #[tokio::test]
 async fn the_status_tells_what_happened() {
     let server = Server::start();
-    let go = |arguments: &[&str]| outcome(&mut run(&server.url(), arguments));
+    let go = |arguments: &[&str]| outcome(&mut run(&server.unprefixed_url(), arguments));
     assert_eq!(
         go(&["k", "--", "printf", "%s|", "a b", "$HOME", "--json", "*"]),
         (0, "a b|$HOME|--json|*|".into())
@@ -93,11 +93,14 @@ fn commands_exclude_each_other_and_get_rising_fences() {
 async fn streams_and_signals_pass_through() {
     let server = Server::start();
     let script = "trap 'exit 9' TERM; read line; echo got $line; while :; do sleep 0.05; done";
-    let mut holder = Process::spawn(&mut run(&server.url(), &["k", "--", "sh", "-c", script]));
+    let mut holder =
+        Process::spawn(&mut run(&server.unprefixed_url(), &["k", "--", "sh", "-c", script]));
     holder.say("tea");
     assert_eq!(holder.line(), "got tea");
-    let mut waiter =
-        Process::spawn(&mut run(&server.url(), &["k", "--wait", "forever", "--", "true"]));
+    let mut waiter = Process::spawn(&mut run(
+        &server.unprefixed_url(),
+        &["k", "--wait", "forever", "--", "true"],
+    ));
     has_waiters(&server.client(), "k", 1).await;
     waiter.terminate();
     assert_eq!(waiter.wait().code(), Some(143));
@@ -109,8 +112,10 @@ async fn streams_and_signals_pass_through() {
 #[tokio::test]
 async fn a_loss_stops_the_command_and_its_children() {
     let server = Server::start();
-    let mut lockctl =
-        Process::spawn(&mut run(&server.url(), &["k", "--ttl", "2s", "--", "sh", "-c", STUBBORN]));
+    let mut lockctl = Process::spawn(&mut run(
+        &server.unprefixed_url(),
+        &["k", "--ttl", "2s", "--", "sh", "-c", STUBBORN],
+    ));
     let child = lockctl.line();
     assert!(is_alive(&child) && server.client().force_release("k").await.unwrap());
     assert_eq!((lockctl.line(), lockctl.wait().code()), ("term".into(), Some(76)));
@@ -121,8 +126,10 @@ async fn a_loss_stops_the_command_and_its_children() {
 async fn cut_off_it_stops_them_before_a_rival_can_enter() {
     let server = Server::start();
     let proxy = Proxy::to(server.port);
-    let mut lockctl =
-        Process::spawn(&mut run(&proxy.url(), &["k", "--ttl", "4s", "--", "sh", "-c", STUBBORN]));
+    let mut lockctl = Process::spawn(&mut run(
+        &proxy.url(),
+        &["k", "--prefix", "", "--ttl", "4s", "--", "sh", "-c", STUBBORN],
+    ));
     let child = lockctl.line();
     proxy.set_silent(true);
     server
@@ -139,7 +146,8 @@ async fn cut_off_it_stops_them_before_a_rival_can_enter() {
 fn the_command_does_not_outlive_a_killed_lockctl() {
     let server = Server::start();
     let script = format!("sleep 0.2; {STUBBORN}");
-    let mut lockctl = Process::spawn(&mut run(&server.url(), &["k", "--", "sh", "-c", &script]));
+    let mut lockctl =
+        Process::spawn(&mut run(&server.unprefixed_url(), &["k", "--", "sh", "-c", &script]));
     let child = lockctl.line();
     lockctl.kill();
     until("the child is gone", || !is_alive(&child));
@@ -154,7 +162,7 @@ async fn the_lock_is_renewed_while_a_worker_drains_after_its_shell_has_died() {
     let server = Server::start();
     let worker = "trap 'echo draining; read x; exit' TERM; echo up; while :; do sleep 0.05; done";
     let arguments = ["k", "--ttl", "4s", "--", "sh", "-c", r#"sh -c "$0"; echo done"#, worker];
-    let mut lockctl = Process::spawn(&mut run(&server.url(), &arguments));
+    let mut lockctl = Process::spawn(&mut run(&server.unprefixed_url(), &arguments));
     assert_eq!(lockctl.line(), "up");
     lockctl.terminate();
     assert_eq!(lockctl.line(), "draining");
@@ -167,7 +175,8 @@ async fn the_lock_is_renewed_while_a_worker_drains_after_its_shell_has_died() {
 /// Runs a shell that starts `child` and exits with 7. Gives the child's id once that shell is gone.
 fn leave_behind(server: &Server, flags: &[&str], child: &str) -> (Process, String) {
     let script = format!("exec 3<&0; ({child}) & echo $$; echo $!; exit 7");
-    let lockctl = Process::spawn(run(&server.url(), flags).args(["k", "--", "sh", "-c", &script]));
+    let lockctl =
+        Process::spawn(run(&server.unprefixed_url(), flags).args(["k", "--", "sh", "-c", &script]));
     let (shell, child) = (lockctl.line(), lockctl.line());
     until("the shell is gone", || !is_alive(&shell));
     (lockctl, child)
@@ -216,7 +225,7 @@ fn a_command_that_a_signal_kills_gives_the_status_that_flock_gives() {
         let command = ["sh", "-c", &format!("kill -{signal} $$")];
         let flock = outcome(program(&["flock"]).arg(file.path()).args(command));
         assert_eq!(flock.0, 128 + signal);
-        assert_eq!(outcome(run(&server.url(), &["k", "--"]).args(command)), flock);
+        assert_eq!(outcome(run(&server.unprefixed_url(), &["k", "--"]).args(command)), flock);
     }
 }
 
@@ -232,13 +241,13 @@ fn ignored_signals_stay_ignored_as_under_flock() {
             (status, mask & !(0b11 << 31))
         };
         assert_eq!(
-            ignored(&mut run_through(&[&ignore], &server.url(), &["k", "--"])),
+            ignored(&mut run_through(&[&ignore], &server.unprefixed_url(), &["k", "--"])),
             ignored(program(&[&ignore, "flock"]).arg(file.path())),
             "{names}"
         );
     }
     let interrupted = ["k", "--", "env", "--default-signal", "sh", "-c", "kill -INT $$"];
-    let mut lockctl = run_through(&["--ignore-signal=INT"], &server.url(), &interrupted);
+    let mut lockctl = run_through(&["--ignore-signal=INT"], &server.unprefixed_url(), &interrupted);
     assert_eq!(outcome(&mut lockctl).0, 130);
 }
 
@@ -247,7 +256,8 @@ async fn under_nohup_a_hangup_ends_neither_the_wait_nor_the_command() {
     let server = Server::start();
     let holder = server.client().lock("k").acquire().await.unwrap();
     let arguments = ["k", "--wait", "forever", "--", "sh", "-c", "kill -HUP $PPID $$; exit 7"];
-    let mut lockctl = Process::spawn(&mut run_through(&["nohup"], &server.url(), &arguments));
+    let mut lockctl =
+        Process::spawn(&mut run_through(&["nohup"], &server.unprefixed_url(), &arguments));
     has_waiters(&server.client(), "k", 1).await;
     assert_eq!(outcome(&mut program(&["sh", "-c", &format!("kill -HUP {}", lockctl.id())])).0, 0);
     holder.release().await.unwrap();
@@ -263,7 +273,7 @@ async fn as_process_1_it_reaps_orphans_and_reports_signals() {
     let server = Server::start();
     let start = |script| {
         let arguments = ["k", "--", "sh", "-c", script];
-        Process::spawn(&mut run_through(&AS_PROCESS_1, &server.url(), &arguments))
+        Process::spawn(&mut run_through(&AS_PROCESS_1, &server.unprefixed_url(), &arguments))
     };
     for (script, status) in
         [("kill -INT $$", 130), ("kill -40 $$", 168), ("kill -TERM 1; exec sleep 600", 143)]
@@ -287,7 +297,8 @@ async fn it_reaps_while_it_waits_for_the_lock() {
     let _holder = server.client().lock("k").acquire().await.unwrap();
     let entry_point = ["sh", "-c", r#"exec 3<&0; read x <&3 & echo $!; exec "$@""#, "sh"];
     let arguments = ["k", "--wait", "forever", "--", "true"];
-    let mut lockctl = Process::spawn(&mut run_through(&entry_point, &server.url(), &arguments));
+    let mut lockctl =
+        Process::spawn(&mut run_through(&entry_point, &server.unprefixed_url(), &arguments));
     let child = Path::new("/proc").join(lockctl.line());
     has_waiters(&server.client(), "k", 1).await;
     lockctl.say("end");
@@ -314,12 +325,16 @@ async fn max_hold_stops_the_group_before_it_releases_and_starts_no_cooldown() {
     let server = Server::start();
     let script = "(trap '' TERM; exec sleep 600) & trap 'echo term; exit 0' TERM; echo $!; wait";
     let flags = ["k", "--ttl", "4s", "--max-hold", "2 s", "--cooldown", "1h", "--"];
-    let mut lockctl = Process::spawn(run(&server.url(), &flags).args(["sh", "-c", script]));
+    let mut lockctl =
+        Process::spawn(run(&server.unprefixed_url(), &flags).args(["sh", "-c", script]));
     let child = lockctl.line();
     let rival = server.client().lock("k").wait(lockattr_tests::PATIENCE);
     rival.run(async { assert!(!is_alive(&child)) }).await.unwrap();
     assert_eq!((lockctl.line(), lockctl.wait().code()), ("term".into(), Some(124)));
-    assert_eq!(outcome(&mut run(&server.url(), &["k", "--max-hold", "1h30m", "--", "true"])).0, 0);
+    assert_eq!(
+        outcome(&mut run(&server.unprefixed_url(), &["k", "--max-hold", "1h30m", "--", "true"])).0,
+        0
+    );
 }
 
 #[test]
@@ -331,7 +346,8 @@ fn bad_times_are_refused_before_the_command_runs() {
         (&["--max-hold", "0s"], "at least 1 ms"),
         (&["--max-hold", "1m", "--min-hold", "1h"], "longer than"),
     ] {
-        let (status, text) = outcome(run(&server.url(), flags).args(["k", "--", "echo", "RAN"]));
+        let (status, text) =
+            outcome(run(&server.unprefixed_url(), flags).args(["k", "--", "echo", "RAN"]));
         assert!(status == 2 && text.contains(cause) && !text.contains("RAN"), "{text}");
     }
 }
@@ -341,14 +357,16 @@ fn the_label_names_the_holder_to_a_rival() {
     let server = Server::start();
     let rival = [env!("CARGO_BIN_EXE_lockctl"), "run", "k", "--wait", "0s", "--", "true"];
     for (flags, label) in [(&[][..], "lockctl"), (&["--label", "deploy 7: é"], "deploy 7: é")] {
-        let (status, text) = outcome(run(&server.url(), flags).args(["k", "--"]).args(rival));
+        let (status, text) =
+            outcome(run(&server.unprefixed_url(), flags).args(["k", "--"]).args(rival));
         assert!(status == 75 && text.contains(&format!("as \"{label}\"")), "{text}");
     }
 }
 
 /// A shell at a terminal, in which `$L` runs a command under the lock.
 fn at_a_terminal(server: &Server, script: &str) -> Process {
-    let lockctl = format!("{} run k --url {} --", env!("CARGO_BIN_EXE_lockctl"), server.url());
+    let lockctl =
+        format!("{} run k --url {} --", env!("CARGO_BIN_EXE_lockctl"), server.unprefixed_url());
     let mut command = program(&["script", "-qec", &format!("stty -echo; {script}"), "/dev/null"]);
     Process::spawn(command.env("L", lockctl).env("SHELL", "/bin/bash"))
 }

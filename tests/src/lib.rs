@@ -20,7 +20,7 @@ use std::time::{Duration, Instant};
 pub use cluster::Cluster;
 pub use crew::{Crew, Member};
 pub use deployment::{Deployment, Topology};
-use lockattr::{Client, ErrorKind, LockError};
+use lockattr::{Client, ClientBuilder, ErrorKind, LockError};
 pub use metronome::Metronome;
 pub use postgres::{PgBouncer, Postgres, Session, give_away};
 pub use process::Process;
@@ -56,6 +56,11 @@ pub fn until(what: &str, mut condition: impl FnMut() -> bool) {
         assert!(start.elapsed() < PATIENCE * 3, "gave up waiting until {what}");
         std::thread::sleep(ms(5));
     }
+}
+
+/// For a client with no prefix, so that a test finds a lock under the name that it gave.
+pub fn unprefixed(url: impl AsRef<str>) -> ClientBuilder {
+    Client::builder(url).prefix("")
 }
 
 /// A server, and a proxy in front of it.

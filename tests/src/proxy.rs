@@ -79,7 +79,7 @@ impl Proxy {
     }
 
     pub fn client(&self) -> Client {
-        Client::builder(self.url()).prefix("").build().unwrap()
+        crate::unprefixed(self.url()).build().unwrap()
     }
 
     fn state(&self) -> MutexGuard<'_, State> {

@@ -9,7 +9,7 @@ use lockattr::Client;
 use redis::{FromRedisValue, InfoDict, RedisResult};
 use tempfile::TempDir;
 
-use crate::{Process, ms, until};
+use crate::{Process, ms, unprefixed, until};
 
 pub struct Server {
     process: Process,
@@ -88,9 +88,13 @@ impl Server {
         format!("redis://127.0.0.1:{}", self.port)
     }
 
-    /// It has no prefix, so that a test finds a lock under the name that it gave.
     pub fn client(&self) -> Client {
-        Client::builder(self.url()).prefix("").build().unwrap()
+        unprefixed(self.url()).build().unwrap()
+    }
+
+    /// The URL of [`client`](Self::client), for another process.
+    pub fn unprefixed_url(&self) -> String {
+        format!("{}?prefix=", self.url())
     }
 
     pub fn directory(&self) -> &Path {

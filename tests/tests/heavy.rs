@@ -3,7 +3,7 @@
 
 use futures_util::future::try_join_all;
 use lockattr::Client;
-use lockattr_tests::{Deployment, Postgres, Racy, Topology, eventually, ms, soon};
+use lockattr_tests::{Deployment, Postgres, Racy, Topology, eventually, ms, soon, unprefixed};
 
 static ALONE: tokio::sync::Mutex<()> = tokio::sync::Mutex::const_new(());
 
@@ -11,7 +11,7 @@ static ALONE: tokio::sync::Mutex<()> = tokio::sync::Mutex::const_new(());
 async fn what_cannot_be_renewed_is_lost_and_the_rest_go_on() {
     let _alone = ALONE.lock().await;
     let server = Postgres::start();
-    let client = Client::builder(server.url()).io_timeout(ms(10_000)).build().unwrap();
+    let client = unprefixed(server.url()).io_timeout(ms(10_000)).build().unwrap();
     let lease = |key: usize| client.lock(key.to_string()).ttl(ms(6000)).wait_forever().acquire();
     let guards = try_join_all((0..12_000).map(lease)).await.unwrap();
     // At most 2,000 renewals a second, where the leases need 4,000 at the very least.

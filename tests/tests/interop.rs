@@ -7,7 +7,7 @@ use std::time::Duration;
 use futures_util::future::join_all;
 use lockattr::{Client, ErrorKind, Protocol};
 use lockattr_tests::{
-    Cluster, Process, Server, eventually, has_waiters, in_full, is_free, kind, ms, soon,
+    Cluster, Process, Server, eventually, has_waiters, in_full, is_free, kind, ms, soon, unprefixed,
 };
 use tokio::time::sleep;
 
@@ -70,7 +70,7 @@ async fn beside_redisson<'a>(
     servers: &'a [Server],
     owner: impl Fn(&str) -> &'a Server,
 ) {
-    let client = Client::builder(url).protocol(Protocol::Redisson).build().unwrap();
+    let client = unprefixed(url).protocol(Protocol::Redisson).build().unwrap();
     let mut java = Peer::start("redisson", &["Peer.java", &servers[0].url(), mode, "1500"]);
     let mut patient_java =
         Peer::start("redisson", &["Peer.java", &servers[0].url(), mode, "3600000"]);

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use futures_util::FutureExt;
 use lockattr::{Client, LockError, distributed_lock};
-use lockattr_tests::{Crew, Proxy, Server, eventually, has_waiters, ms, until};
+use lockattr_tests::{Crew, Proxy, Server, eventually, has_waiters, ms, unprefixed, until};
 use metrics::{
     Counter, CounterFn, Gauge, GaugeFn, Histogram, HistogramFn, Key, KeyName, Metadata,
     SharedString, Unit,
@@ -44,7 +44,7 @@ async fn events_are_quiet_while_all_is_well() {
         .init();
     let server = Server::with("requirepass s3cret");
     let proxy = Proxy::to(server.port);
-    let client = Client::builder(proxy.url()).credentials("default", "s3cret").build().unwrap();
+    let client = unprefixed(proxy.url()).credentials("default", "s3cret").build().unwrap();
     let guard = client.lock("calm").acquire().await.unwrap();
     handled(&client, "calm").await;
     assert_eq!(logged("waiting for lock", "calm"), 0);
@@ -73,7 +73,7 @@ async fn events_are_quiet_while_all_is_well() {
 
     proxy.set_refusing(false);
     let discreet =
-        Client::builder(proxy.url()).credentials("default", "s3cret").hide_keys().build().unwrap();
+        unprefixed(proxy.url()).credentials("default", "s3cret").hide_keys().build().unwrap();
     let guard = discreet.lock("al@example").ttl(ms(900)).acquire().await.unwrap();
     let busy = discreet.lock("al@example").wait(ms(200)).run(async {}).await.unwrap_err();
     assert!(busy.to_string().contains("al@example"));
@@ -99,7 +99,7 @@ async fn events_are_quiet_while_all_is_well() {
         std::future::pending::<()>().await
     });
     robbed.instrument(tracing::info_span!("handler")).await.unwrap_err();
-    let direct = Client::builder(server.url()).credentials("default", "s3cret").build().unwrap();
+    let direct = unprefixed(server.url()).credentials("default", "s3cret").build().unwrap();
     let lock = direct.lock("job").name("jobs").label("request 7").ttl(ms(600));
     let guard = tracing::info_span!("handler").in_scope(|| lock.acquire_blocking()).unwrap();
     direct.force_release("job").await.unwrap();

@@ -10,7 +10,7 @@ use futures_util::future::{join_all, try_join_all};
 use lockattr::{Client, ErrorKind, Guard, Lock};
 use lockattr_tests::{
     Deployment, Metronome, Racy, Server, Topology, eventually, has_waiters, kind, ms, offer,
-    proxied, soon,
+    proxied, soon, unprefixed,
 };
 use tokio::sync::Barrier;
 use tokio::time::{Instant, sleep, sleep_until, timeout};
@@ -109,7 +109,7 @@ async fn callers_beyond_the_places_keep_their_order() {
 async fn places_that_are_abandoned_on_a_silent_link_cost_no_ttl() {
     let (server, proxy) = proxied();
     let (rival, client) =
-        (server.client(), Client::builder(proxy.url()).io_timeout(ms(600_000)).build().unwrap());
+        (server.client(), unprefixed(proxy.url()).io_timeout(ms(600_000)).build().unwrap());
     let guard = rival.lock("k").acquire().await.unwrap();
     let leavers: Vec<_> =
         (0..10).map(|_| tokio::spawn(client.lock("k").wait_forever().acquire())).collect();
@@ -229,9 +229,9 @@ async fn an_outage_leaves_few_dials_and_no_clean_up() {
 fn a_runtime_that_is_dropped_releases_its_calls_together() {
     let (server, proxy) = proxied();
     let runtime = tokio::runtime::Runtime::new().unwrap();
-    let client = Client::builder(proxy.url()).io_timeout(ms(10_000)).build().unwrap();
+    let client = unprefixed(proxy.url()).io_timeout(ms(10_000)).build().unwrap();
     for number in 0..1000 {
-        runtime.spawn(client.lock(number.to_string()).run(pending::<()>()));
+        runtime.spawn(client.lock(number.to_string()).lock_delay(ms(0)).run(pending::<()>()));
     }
     lockattr_tests::until("all are held", || server.keys().len() == 1000);
     proxy.set_delay(ms(10));
@@ -249,7 +249,7 @@ async fn a_slow_link_is_no_outage() {
         .acquire()
         .await
         .unwrap();
-    let client = Client::builder(proxy.url()).io_timeout(ms(5000)).build().unwrap();
+    let client = unprefixed(proxy.url()).io_timeout(ms(5000)).build().unwrap();
     client.ping().await.unwrap();
     proxy.set_delay(ms(100));
     let segments = || client.lock("k").segments(0..100);

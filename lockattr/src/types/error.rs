@@ -193,10 +193,11 @@ impl LockError {
     pub(crate) fn of_several<'a>(failures: impl Iterator<Item = &'a Self>) -> Option<Self> {
         let failures: Vec<_> = failures.collect();
         let gravest = failures.iter().max_by_key(|error| error.kind() == ErrorKind::Config)?;
-        if failures.len() == 1 {
+        let mut all: Vec<_> = failures.iter().map(|error| error.explanation()).collect();
+        all.dedup();
+        if all.len() == 1 {
             return Some(gravest.retold());
         }
-        let all: Vec<_> = failures.iter().map(|error| error.explanation()).collect();
         Some(Self::new(gravest.kind(), &gravest.0.cause).privately(all.join("; ")))
     }
 

@@ -24,7 +24,8 @@ fn json_of(url: &str, arguments: &[&str]) -> Value {
 
 async fn on_each_store(case: impl AsyncFn(String, Client)) {
     for deployment in [Topology::Single, Topology::Postgres].map(Deployment::start) {
-        case(deployment.urls().remove(0), deployment.client("")).await;
+        let url = deployment.urls().remove(0);
+        case(url.clone(), Client::open(&url).unwrap()).await;
     }
 }
 
@@ -50,7 +51,7 @@ async fn lists_shows_and_releases_across_a_cluster() {
 #[tokio::test]
 async fn leaves_data_alone_and_escapes_keys() {
     let server = Server::start();
-    let url = server.url();
+    let url = server.unprefixed_url();
     server.run(&["SET", "app:cache", "data", "EX", "600"]);
     let key = "evil\u{1b}[2J\u{9b}\r\n";
     let _guard = server.client().lock(format!("app:{key}")).acquire().await.unwrap();
@@ -150,7 +151,7 @@ async fn prints_waits(url: String, client: Client) {
 #[test]
 fn deadlocks_prints_a_cycle_that_nobody_breaks() {
     let server = Server::start();
-    let url = server.url();
+    let url = server.unprefixed_url();
     // As a client that has frozen since would leave it.
     server.run(&["SET", "x", "lockattr1:aa:1:7:h:f", "PX", "60000"]);
     server.run(&["SET", "y", "lockattr1:aa:2:7:h:g", "PX", "60000"]);
@@ -187,6 +188,17 @@ fn doctor_says_what_is_unsafe() {
     let (status, text) = lockctl(&careful.url(), &["doctor"]);
     assert!(status == 2 && text.to_lowercase().contains("need append"), "{text}");
     careful.run(&["ACL", "SETUSER", "default", "resetkeys", "~shop:*"]);
-    assert_eq!(levels(&format!("{}?prefix=", careful.url()))[0], "warning");
+    assert_eq!(levels(&careful.unprefixed_url())[0], "warning");
     assert_eq!(levels(&format!("{}?prefix=shop:", careful.url()))[0], "failure");
+}
+
+#[test]
+fn it_names_the_prefix_that_it_looked_under_and_refuses_memory() {
+    let server = Server::start();
+    let expected = "\"k\" is not held under the prefix \"lock:\"\n";
+    assert_eq!(lockctl(&server.url(), &["show", "k"]), (1, expected.into()));
+    for arguments in [&["list"][..], &["run", "k", "--", "true"]] {
+        let (status, text) = lockctl("memory://", arguments);
+        assert!(status == 2 && text.contains("exclude nobody"), "{text}");
+    }
 }

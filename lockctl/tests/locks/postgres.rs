@@ -61,7 +61,7 @@ fn it_names_the_dead_holder_that_a_successor_hangs_behind() {
     let verify = |fence| format!("SELECT lockattr.verify('v1:1[account:1={fence}]')");
     server.query(&verify(1));
     let (url, pooler) = (server.url(), PgBouncer::to(&server));
-    assert_eq!(lockctl(&url, &["list"]), (0, "no locks\n".into()));
+    assert_eq!(lockctl(&url, &["list"]), (0, "no locks under the prefix \"\"\n".into()));
 
     let (mut dead, mut reader) = (server.session(), server.session());
     reader.query("BEGIN; SELECT FROM lockattr.fences");

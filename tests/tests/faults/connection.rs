@@ -2,14 +2,15 @@ use std::future::pending;
 use std::time::{Duration, Instant};
 
 use lockattr::{Client, ErrorKind, Protocol};
-use lockattr_tests::{Proxy, Server, Trap, eventually, has_waiters, kind, ms, proxied, soon};
+use lockattr_tests::{
+    Proxy, Server, Trap, eventually, has_waiters, kind, ms, proxied, soon, unprefixed,
+};
 
 #[tokio::test]
 async fn wait_bounds_io_too() {
     let (_server, proxy) = proxied();
     let hour = Duration::from_secs(3600);
-    let client =
-        Client::builder(proxy.url()).io_timeout(hour).connect_timeout(hour).build().unwrap();
+    let client = unprefixed(proxy.url()).io_timeout(hour).connect_timeout(hour).build().unwrap();
     for is_connected in [true, false] {
         if is_connected {
             client.ping().await.unwrap();
@@ -160,7 +161,7 @@ async fn a_holder_that_is_cut_off_stops_before_a_rival_enters() {
 #[tokio::test]
 async fn a_grant_delayed_past_its_lease_is_not_used() {
     let (server, proxy) = proxied();
-    let client = Client::builder(proxy.url()).io_timeout(ms(10_000)).build().unwrap();
+    let client = unprefixed(proxy.url()).io_timeout(ms(10_000)).build().unwrap();
     proxy.set_trap("NX", Trap::DelayReply(ms(900)));
     let guard = client.lock("k").ttl(ms(600)).renew(false).wait_forever().acquire().await.unwrap();
     assert_eq!(server.get("k").as_deref(), Some(guard.token()));
@@ -169,7 +170,7 @@ async fn a_grant_delayed_past_its_lease_is_not_used() {
 #[tokio::test]
 async fn no_body_starts_after_an_extension_that_took_most_of_the_lease() {
     let (server, proxy) = proxied();
-    let client = Client::builder(proxy.url()).io_timeout(ms(10_000)).build().unwrap();
+    let client = unprefixed(proxy.url()).io_timeout(ms(10_000)).build().unwrap();
     proxy.set_trap("renew", Trap::DelayReply(ms(2200)));
     let lock = client.lock("k").ttl(ms(3000)).renew(false).min_hold(ms(1)).wait(Duration::ZERO);
     assert_eq!(kind(lock.run(async {}).await), ErrorKind::Unavailable);
@@ -216,7 +217,7 @@ async fn each_cause_has_its_kind_and_none_shows_the_password() {
     let [client, wrong, none] =
         [":r1ght/p@ss@", ":wr0ng@", ""].map(|login| Client::open(&url(login)).unwrap());
     let old = Server::with("rename-command HELLO \"\"\nrequirepass r1ght");
-    let too_old = Client::builder(old.url()).credentials("default", "wr0ng").build().unwrap();
+    let too_old = unprefixed(old.url()).credentials("default", "wr0ng").build().unwrap();
     let no_database = Client::open(&url(":r1ght/p@ss@").replace("/2", "/99")).unwrap();
 
     let held = client.lock("the-key").ttl(ms(1500)).acquire().await.unwrap();
@@ -259,7 +260,7 @@ async fn each_cause_has_its_kind_and_none_shows_the_password() {
 async fn a_renewal_does_not_shorten_min_hold() {
     let (server, proxy) = proxied();
     proxy.set_trap("60000", Trap::DelayReply(ms(900)));
-    let client = Client::builder(proxy.url()).io_timeout(ms(10_000)).build().unwrap();
+    let client = unprefixed(proxy.url()).io_timeout(ms(10_000)).build().unwrap();
     let _guard = client.lock("k").ttl(ms(1800)).min_hold(ms(60_000)).acquire().await.unwrap();
     eventually!("it is renewed", server.calls("pexpire") > 1);
     assert!(server.query::<u64>(&["PTTL", "k"]) > 30_000);
@@ -292,7 +293,7 @@ async fn a_late_renewal_does_not_stretch_min_hold() {
     for protocol in [Protocol::Native, Protocol::Redisson] {
         let (server, proxy) = proxied();
         let client =
-            Client::builder(proxy.url()).protocol(protocol).io_timeout(ms(10_000)).build().unwrap();
+            unprefixed(proxy.url()).protocol(protocol).io_timeout(ms(10_000)).build().unwrap();
         let guard = client.lock("k").ttl(ms(6000)).min_hold(ms(4000)).acquire().await.unwrap();
         proxy.set_trap("6000\r", Trap::DelayRequest(ms(300)));
         eventually!("a renewal is held up", proxy.is_trap_sprung());
@@ -308,7 +309,7 @@ async fn a_late_renewal_does_not_stretch_min_hold() {
 #[tokio::test]
 async fn a_release_of_several_keys_keeps_a_loss_beside_a_failure() {
     let server = Server::with("user locks on nopass ~* +@all");
-    let client = Client::builder(server.url()).credentials("locks", "any").build().unwrap();
+    let client = unprefixed(server.url()).credentials("locks", "any").build().unwrap();
     let body = async {
         server.run(&["DEL", "gone"]);
         server.run(&["ACL", "SETUSER", "locks", "resetkeys", "~gone"]);
@@ -334,7 +335,7 @@ async fn shutdown_waits_for_the_release_that_follows_a_late_request() {
 #[tokio::test]
 async fn busy_does_not_blame_a_later_key_on_an_earlier_holder() {
     let (server, proxy) = proxied();
-    let client = Client::builder(proxy.url()).io_timeout(ms(10_000)).build().unwrap();
+    let client = unprefixed(proxy.url()).io_timeout(ms(10_000)).build().unwrap();
     let _expiring =
         server.client().lock("first").ttl(ms(3000)).renew(false).acquire().await.unwrap();
     proxy.set_trap("second", Trap::DelayRequest(ms(5000)));

@@ -16,7 +16,7 @@ async fn data_may_live_under_the_lock_s_own_name() {
     };
     Client::open(&server.url()).unwrap().lock("stock:tea").run(body).await.unwrap();
 
-    let bare = Client::builder(format!("{}?prefix=", server.url()));
+    let bare = Client::builder(server.unprefixed_url());
     for builder in [bare, Client::builder(server.url()).protocol(Protocol::Redisson)] {
         let keys = builder.build().unwrap().lock("k").run(async { server.keys() }).await;
         assert_eq!(keys.unwrap(), ["k"]);

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use lockattr::{Client, ErrorKind};
 use lockattr_tests::{
-    Deployment, Proxy, Server, Topology, Trap, eventually, kind, ms, proxied, soon,
+    Deployment, Proxy, Server, Topology, Trap, eventually, kind, ms, proxied, soon, unprefixed,
 };
 
 const HOUR: Duration = Duration::from_secs(3600);
@@ -16,7 +16,8 @@ async fn is_released_after_the_outage(call: impl AsyncFn(&Client, &dyn Fn(&str))
         let deployment = Deployment::start(topology);
         let (proxies, urls): (Vec<_>, Vec<_>) =
             deployment.urls().iter().map(|url| Proxy::before(url)).unzip();
-        let (client, rival) = (topology.builder(&urls).build().unwrap(), deployment.client(""));
+        let (client, rival) =
+            (topology.builder(&urls).prefix("").build().unwrap(), deployment.client(""));
         // The first calls load the scripts, so that the extension is one request.
         client.lock("warm").min_hold(ms(1)).run(async {}).await.unwrap();
         let time_left = async || rival.inspect("k").await.unwrap()?.time_left();
@@ -56,7 +57,7 @@ async fn a_min_hold_that_never_started_is_released_after_an_outage() {
 #[tokio::test]
 async fn a_cancelled_detach_keeps_the_key_for_its_min_hold_and_no_longer() {
     let (server, proxy) = proxied();
-    let client = Client::builder(proxy.url()).io_timeout(HOUR).build().unwrap();
+    let client = unprefixed(proxy.url()).io_timeout(HOUR).build().unwrap();
     let rival = server.client();
     let holder = async || rival.inspect("k").await.unwrap()?.holders().first().cloned();
     client.lock("warm").min_hold(HOUR).run(async {}).await.unwrap();
@@ -99,7 +100,7 @@ async fn a_batched_turn_does_not_pass_on_its_extension() {
 #[tokio::test]
 async fn an_extended_key_is_released_on_a_quorums_server_that_was_away() {
     let (servers, proxies): (Vec<_>, Vec<_>) = (0..3).map(|_| proxied()).unzip();
-    let client = Client::quorum(proxies.iter().map(Proxy::url)).unwrap();
+    let client = Client::quorum_builder(proxies.iter().map(Proxy::url)).prefix("").build().unwrap();
     let guard = soon(client.lock("k").ttl(TTL).wait_forever().acquire()).await.unwrap();
     let has_the_hour = |server: &Server| server.query::<i64>(&["PTTL", "k"]) > 1_800_000;
     eventually!("every server has extended it", {

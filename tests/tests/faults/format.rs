@@ -3,12 +3,12 @@
 use std::time::Duration;
 
 use lockattr::{Client, ErrorKind, Protocol};
-use lockattr_tests::{Server, eventually, has_waiters, kind, ms};
+use lockattr_tests::{Server, eventually, has_waiters, kind, ms, unprefixed};
 
 #[tokio::test]
 async fn an_uncontended_lock_is_its_token_and_a_contended_one_still_a_string() {
     let server = Server::start();
-    let client = Client::builder(server.url()).prefix("app:").build().unwrap();
+    let client = unprefixed(server.url()).prefix("app:").build().unwrap();
     let guard = client.lock("k").ttl(ms(60_000)).acquire().await.unwrap();
     assert_eq!(server.get("app:k").as_deref(), Some(guard.token()));
     assert!((30_000..=60_000).contains(&server.query::<i64>(&["PTTL", "app:k"])));
@@ -50,7 +50,7 @@ async fn a_record_of_format_1_is_served() {
 async fn data_and_other_locks_are_busy_and_never_changed() {
     let server = Server::start();
     for protocol in [Protocol::Native, Protocol::Redisson] {
-        let client = Client::builder(server.url()).protocol(protocol).build().unwrap();
+        let client = unprefixed(server.url()).protocol(protocol).build().unwrap();
         for (command, cause) in [
             (&["SET", "k", "private"][..], "looks like data"),
             (&["SET", "k", ""], "looks like data"),
@@ -124,8 +124,7 @@ async fn only_a_long_wait_that_holds_something_is_posted() {
     let rights = "on >p ~app:* resetchannels +eval +evalsha +set +get +mget +del +getrange +setrange +append +pexpire +pttl +time";
     server
         .run(&["ACL", "SETUSER", "locks"].into_iter().chain(rights.split(' ')).collect::<Vec<_>>());
-    let client =
-        Client::builder(server.url()).credentials("locks", "p").prefix("app:").build().unwrap();
+    let client = unprefixed(server.url()).credentials("locks", "p").prefix("app:").build().unwrap();
     let _held = client.lock("y").acquire().await.unwrap();
     let boards = || server.query::<Vec<String>>(&["KEYS", "app:lockattr:waits:*"]);
     let alone = tokio::spawn(client.lock("y").wait(ms(900)).run(async {}));

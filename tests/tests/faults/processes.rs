@@ -6,7 +6,7 @@ use lockattr_tests::{Process, Server, has_waiters, is_free, kind, ms, soon, unti
 
 fn command(server: &Server, arguments: &str) -> Command {
     let mut command = Command::new(env!("CARGO_BIN_EXE_worker"));
-    command.env("LOCKATTR_URL", format!("{}?prefix=", server.url())).args(arguments.split(' '));
+    command.env("LOCKATTR_URL", server.unprefixed_url()).args(arguments.split(' '));
     command
 }
 

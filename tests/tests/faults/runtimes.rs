@@ -49,7 +49,7 @@ fn dropping_a_runtime_releases_its_holders_and_waiters() {
     for runtime in [runtime(), Runtime::new().unwrap()] {
         let client = server.client();
         for _ in 0..5 {
-            runtime.spawn(client.lock("k").wait_forever().run(pending::<()>()));
+            runtime.spawn(client.lock("k").wait_forever().lock_delay(ms(0)).run(pending::<()>()));
         }
         runtime.block_on(lockattr_tests::has_waiters(&client, "k", 4));
         drop(runtime);

@@ -3,7 +3,9 @@
 use std::time::Duration;
 
 use lockattr::{Client, ClientBuilder, ErrorKind, Guard, Protocol};
-use lockattr_tests::{Cluster, Postgres, Proxy, Sentinels, Server, Trap, kind, ms, proxied, soon};
+use lockattr_tests::{
+    Cluster, Postgres, Proxy, Sentinels, Server, Trap, kind, ms, proxied, soon, unprefixed,
+};
 
 const TIMEOUT: Duration = ms(250);
 const ROUND_TRIP: Duration = ms(400);
@@ -43,7 +45,7 @@ fn behind_a_proxy(server: &Server, setting: &str) -> Proxy {
 async fn on_one_server() {
     let on = async |protocol, query| {
         let (_server, proxy) = proxied();
-        let builder = Client::builder(proxy.url() + query).protocol(protocol);
+        let builder = unprefixed(proxy.url() + query).protocol(protocol);
         outlives_a_slow_link(builder, &[proxy]).await;
     };
     tokio::join!(
@@ -56,7 +58,11 @@ async fn on_one_server() {
 #[tokio::test(flavor = "multi_thread")]
 async fn on_a_quorum() {
     let (_servers, proxies): (Vec<_>, Vec<_>) = (0..3).map(|_| proxied()).unzip();
-    outlives_a_slow_link(Client::quorum_builder(proxies.iter().map(Proxy::url)), &proxies).await;
+    outlives_a_slow_link(
+        Client::quorum_builder(proxies.iter().map(Proxy::url)).prefix(""),
+        &proxies,
+    )
+    .await;
 }
 
 #[tokio::test(flavor = "multi_thread")]
@@ -70,7 +76,7 @@ async fn on_a_cluster() {
     };
     lockattr_tests::until("all know the proxies", || cluster.nodes.iter().all(is_announced));
     let url = proxies[0].url().replace("redis:", "redis+cluster:");
-    outlives_a_slow_link(Client::builder(url), &proxies).await;
+    outlives_a_slow_link(unprefixed(url), &proxies).await;
 }
 
 #[tokio::test(flavor = "multi_thread")]
@@ -81,7 +87,7 @@ async fn under_sentinel() {
     sentinel.run(&["SENTINEL", "MONITOR", "far", "127.0.0.1", &port, "3"]);
     let sentinel = Proxy::to(sentinel.port);
     let url = sentinel.url().replace("redis:", "redis+sentinel:") + "/far";
-    outlives_a_slow_link(Client::builder(url), &[primary, sentinel]).await;
+    outlives_a_slow_link(unprefixed(url), &[primary, sentinel]).await;
 }
 
 #[tokio::test(flavor = "multi_thread")]
@@ -89,7 +95,7 @@ async fn on_postgres() {
     let server = Postgres::start();
     let proxy = Proxy::to(server.port);
     // Logging in takes many round trips, and each needs its share of the lease.
-    let builder = Client::builder(Postgres::url_at(proxy.port));
+    let builder = unprefixed(Postgres::url_at(proxy.port));
     let client = builder.io_timeout(TIMEOUT).connect_timeout(TIMEOUT * 4).build().unwrap();
     let guard = soon(client.lock("k").ttl(TTL * 2).wait_forever().acquire()).await.unwrap();
     proxy.set_delay(ROUND_TRIP / 2);
@@ -103,7 +109,7 @@ async fn on_postgres() {
 #[tokio::test(flavor = "multi_thread")]
 async fn leases_outlive_a_long_silence_and_keep_few_connections_open() {
     let on = async |url: String, proxy: Proxy| {
-        let (client, first) = hold(Client::builder(url)).await;
+        let (client, first) = hold(unprefixed(url)).await;
         let mut guards = vec![first];
         for key in 0..30 {
             let lock = client.lock(key.to_string()).ttl(TTL + ms(300 * key));
@@ -126,7 +132,7 @@ async fn leases_outlive_a_long_silence_and_keep_few_connections_open() {
 async fn a_wave_that_met_a_held_key_is_busy_even_with_no_time_to_ask_again() {
     let (server, proxy) = proxied();
     let _held = server.client().lock("c").acquire().await.unwrap();
-    let client = Client::builder(proxy.url()).io_timeout(ms(5000)).build().unwrap();
+    let client = unprefixed(proxy.url()).io_timeout(ms(5000)).build().unwrap();
     client.ping().await.unwrap();
     proxy.set_delay(ms(200));
     // The first key takes one round trip, and the wave's refusal two. The wait ends in the fourth.
@@ -138,7 +144,7 @@ async fn a_wave_that_met_a_held_key_is_busy_even_with_no_time_to_ask_again() {
 async fn a_slow_resume_gives_a_lease_with_time_left() {
     for keys in [&["k"][..], &["j", "k"]] {
         let (_server, proxy) = proxied();
-        let client = Client::builder(proxy.url()).io_timeout(ms(5000)).build().unwrap();
+        let client = unprefixed(proxy.url()).io_timeout(ms(5000)).build().unwrap();
         let guard = client.lock_all(keys).ttl(ms(3000)).renew(false).acquire().await.unwrap();
         let handle = guard.detach(ms(60_000)).await.unwrap();
         proxy.set_trap("\r\ntransfer\r\n", Trap::DelayReply(ms(2100)));
@@ -150,7 +156,7 @@ async fn a_slow_resume_gives_a_lease_with_time_left() {
 #[tokio::test]
 async fn a_nested_call_that_spent_its_wait_behind_another_does_not_blame_the_server() {
     let (_server, proxy) = proxied();
-    let client = Client::builder(proxy.url()).io_timeout(ms(5000)).build().unwrap();
+    let client = unprefixed(proxy.url()).io_timeout(ms(5000)).build().unwrap();
     let outer = client.lock("a").run(async {
         proxy.set_delay(ms(300));
         let first = client.lock("a").run(async { tokio::time::sleep(ms(900)).await });

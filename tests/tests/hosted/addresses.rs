@@ -34,8 +34,9 @@ async fn it_leaves_a_server_that_can_no_longer_grant() {
         |server| server.run(&["REPLICAOF", "127.0.0.1", &server.port.to_string()]),
         |server| server.run(&["CONFIG", "SET", "min-replicas-to-write", "1"]),
     ];
+    let new = Server::start();
+    eventually!("it cannot pass for restarted", new.info::<u32>("uptime_in_seconds") >= Some(3));
     for enter in states {
-        let new = Server::start();
         let debug = if new.major_version() >= 7 { "enable-debug-command yes" } else { "" };
         let config = "lua-time-limit 50\nreplica-serve-stale-data no\nkey-load-delay 10000\nrdbcompression no";
         let old =
@@ -47,6 +48,7 @@ async fn it_leaves_a_server_that_can_no_longer_grant() {
         proxy.set_target(new.port);
         let guard = client.lock("k").wait(Duration::ZERO).acquire().await.unwrap();
         assert_eq!(new.get("k").as_deref(), Some(guard.token()));
+        guard.release().await.unwrap();
     }
 }
 

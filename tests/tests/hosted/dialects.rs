@@ -3,7 +3,7 @@ use std::time::Duration;
 use futures_util::future::{join_all, try_join_all};
 use lockattr::{Client, ErrorKind, Guard};
 use lockattr_tests::{
-    Cluster, Deployment, Proxy, Server, Topology, Trap, eventually, in_full, kind, ms,
+    Cluster, Deployment, Proxy, Server, Topology, Trap, eventually, in_full, kind, ms, unprefixed,
 };
 
 use crate::{contend, renews};
@@ -94,7 +94,7 @@ async fn the_url_carries_the_settings_and_the_builder_wins() {
     let _guard = Client::open(&url).unwrap().lock("k").acquire().await.unwrap();
     assert_eq!((server.keys(), server.calls("hello")), (vec!["a@b:k".into()], 0));
     assert!(server.query::<String>(&["CLIENT", "LIST"]).contains("user=plain"));
-    let replicated = Client::builder(url + "&replicas=1");
+    let replicated = unprefixed(url + "&replicas=1");
     assert_eq!(kind(replicated.clone().build().unwrap().ping().await), ErrorKind::Unavailable);
     let _guard =
         replicated.replicas(0).prefix("").build().unwrap().lock("k").acquire().await.unwrap();

@@ -1,5 +1,5 @@
 use lockattr::{Client, ErrorKind, Protocol};
-use lockattr_tests::{Cluster, Sentinels, Server, eventually, in_full, kind};
+use lockattr_tests::{Cluster, Sentinels, Server, eventually, in_full, kind, unprefixed};
 
 use crate::contend;
 
@@ -18,7 +18,7 @@ async fn refusal(client: Client) -> String {
 #[tokio::test]
 async fn it_names_each_right_that_is_missing() {
     let server = Server::start();
-    let builder = Client::builder(server.url()).credentials("locks", "secret").prefix("app:");
+    let builder = unprefixed(server.url()).credentials("locks", "secret").prefix("app:");
     let rules = documented("ACL SETUSER locks");
     let native = rules.iter().filter_map(|rule| rule.strip_prefix('+'));
     let redisson = ["hset", "hexists", "hlen", "hgetall", "hdel", "pexpire"]
@@ -36,7 +36,7 @@ async fn it_names_each_right_that_is_missing() {
     }
     server.run(&rules);
     assert!(refusal(builder.clone().prefix("other:").build().unwrap()).await.contains("other:"));
-    let elsewhere = Client::builder(server.url() + "/1").credentials("locks", "secret");
+    let elsewhere = unprefixed(server.url() + "/1").credentials("locks", "secret");
     assert!(refusal(elsewhere.build().unwrap()).await.contains("select"));
     assert!(refusal(builder.clone().replicas(1).build().unwrap()).await.contains("wait"));
     // With no prefix, it cannot know which keys will be locked.
@@ -47,7 +47,7 @@ async fn it_names_each_right_that_is_missing() {
 #[tokio::test]
 async fn it_tries_every_shard() {
     let cluster = Cluster::start(false);
-    let client = Client::open(&cluster.url()).unwrap();
+    let client = unprefixed(cluster.url()).build().unwrap();
     client.ping().await.unwrap();
     cluster.nodes[2].run(&["ACL", "SETUSER", "default", "-append"]);
     assert!(refusal(client).await.contains("append"));
@@ -61,7 +61,7 @@ async fn the_documented_sentinel_user_finds_the_other_sentinels() {
         "redis+sentinel://127.0.0.1:{}/main?sentinel_user=watcher&sentinel_pass=secret",
         set.sentinels[0].port
     );
-    let client = Client::open(&url).unwrap();
+    let client = unprefixed(&url).build().unwrap();
     client.ping().await.unwrap();
     eventually!(
         "it watches the third",
@@ -84,5 +84,5 @@ async fn a_cluster_may_lack_asking_but_not_forbid_it() {
     };
     ping("rename-command ASKING \"\"").await.unwrap();
     let error = ping("user default on nopass ~* &* +@all -asking").await.unwrap_err();
-    assert!(error.to_string().contains("asking"), "{error}");
+    assert!(in_full(&error).contains("asking"), "{error}");
 }

@@ -1,5 +1,7 @@
 use lockattr::{Client, ErrorKind};
-use lockattr_tests::{PgBouncer, Postgres, Proxy, Trap, eventually, is_free, kind, ms, soon};
+use lockattr_tests::{
+    PgBouncer, Postgres, Proxy, Trap, eventually, in_full, is_free, kind, ms, soon,
+};
 
 use crate::{AHEAD, patient};
 
@@ -232,7 +234,7 @@ async fn a_commit_that_fails_grants_nothing() {
     );
     let pooler = PgBouncer::to(&server);
     let error = patient(&pooler.url()).lock("k").wait(ms(0)).acquire().await.unwrap_err();
-    assert!(error.to_string().contains("no commit today"), "{error}");
+    assert!(in_full(&error).contains("no commit today"), "{error}");
 }
 
 #[tokio::test]

@@ -1,5 +1,5 @@
 use lockattr::{Client, ErrorKind};
-use lockattr_tests::{Cluster, Server, eventually, has_waiters, kind, ms, soon};
+use lockattr_tests::{Cluster, Server, eventually, has_waiters, kind, ms, soon, unprefixed};
 
 use crate::Contended;
 
@@ -11,7 +11,7 @@ fn calls(cluster: &Cluster, command: &str) -> u64 {
 async fn keys_span_slots_and_wake_ups_stay_in_their_shard() {
     let cluster = Cluster::start(false);
     for prefix in ["", "{app}:", "open{", "{}"] {
-        let client = Client::builder(cluster.url()).prefix(prefix).build().unwrap();
+        let client = unprefixed(cluster.url()).prefix(prefix).build().unwrap();
         let keys = ["a", "b", "c", "{", "}", "{}x", "x{y}{z}", "{{a}}"];
         let guard = client.lock_all(keys).acquire().await.unwrap();
         guard.fence().await.unwrap();
@@ -57,7 +57,7 @@ async fn keys_span_slots_and_wake_ups_stay_in_their_shard() {
 async fn a_lease_and_its_queue_move_with_their_slot() {
     let cluster = Cluster::start(false);
     let lock = Contended::on(&cluster.url(), "{k}", 1500).await;
-    let client = Client::open(&cluster.url()).unwrap();
+    let client = unprefixed(cluster.url()).build().unwrap();
     let midway = || {
         let renewals = calls(&cluster, "mget");
         lockattr_tests::until("it is renewed in mid-move", || {
@@ -87,7 +87,7 @@ async fn follows_failovers_and_a_dead_shard_stalls_no_other() {
     eventually!("it is renewed on the new primary", cluster.nodes[4].calls("mget") > 0);
     crashed.hand_over().await;
 
-    let client = Client::open(&cluster.url()).unwrap();
+    let client = unprefixed(cluster.url()).build().unwrap();
     let [healthy, doomed] =
         [&keys[0], &keys[2]].map(|key| client.lock(key).ttl(ms(1500)).wait_forever().acquire());
     let (healthy, doomed) = tokio::try_join!(healthy, doomed).unwrap();

@@ -2,13 +2,16 @@ use std::time::Duration;
 
 use futures_util::future::join_all;
 use lockattr::{Client, ErrorKind, Protocol};
-use lockattr_tests::{Deployment, Proxy, Racy, Server, Topology, Trap, eventually, kind, ms, soon};
+use lockattr_tests::{
+    Deployment, Proxy, Racy, Server, Topology, Trap, eventually, kind, ms, soon, unprefixed,
+};
 
 #[tokio::test(flavor = "multi_thread")]
 async fn a_frozen_or_dead_minority_is_never_waited_for() {
     let mut servers = [(); 5].map(|()| Server::start());
     let hour = Duration::from_secs(3600);
     let builder = Client::quorum_builder(servers.iter().map(Server::url))
+        .prefix("")
         .io_timeout(hour)
         .connect_timeout(hour);
     let (a, b) = (builder.clone().build().unwrap(), builder.build().unwrap());
@@ -41,7 +44,8 @@ async fn a_frozen_or_dead_minority_is_never_waited_for() {
 #[tokio::test]
 async fn a_split_vote_is_busy_and_is_undone() {
     let servers = [(); 3].map(|()| Server::start());
-    let client = Client::quorum(servers.iter().map(Server::url)).unwrap();
+    let client =
+        Client::quorum_builder(servers.iter().map(Server::url)).prefix("").build().unwrap();
     let attempt = || client.lock("k").wait(ms(500)).run(async {});
     servers[0].run(&["SET", "k", "rival"]);
     attempt().await.unwrap();
@@ -55,7 +59,7 @@ async fn backends_refuse_what_they_cannot_do_safely() {
     let servers = [(); 3].map(|()| Server::start());
     let urls = servers.each_ref().map(Server::url);
     let quorum = Client::quorum(&urls).unwrap();
-    let redisson = Client::builder(&urls[0]).protocol(Protocol::Redisson).build().unwrap();
+    let redisson = unprefixed(&urls[0]).protocol(Protocol::Redisson).build().unwrap();
     for lock in
         [quorum.lock("k").permits(2), redisson.lock("k").permits(2), redisson.lock("k").read()]
     {
@@ -77,6 +81,7 @@ async fn backends_refuse_what_they_cannot_do_safely() {
 async fn an_attempt_granted_late_by_a_stalled_majority_is_undone() {
     let servers = [(); 3].map(|()| Server::start());
     let client = Client::quorum_builder(servers.iter().map(Server::url))
+        .prefix("")
         .io_timeout(ms(300))
         .connect_timeout(ms(300))
         .build()
@@ -96,7 +101,8 @@ async fn an_attempt_granted_late_by_a_stalled_majority_is_undone() {
 async fn a_release_that_overtakes_its_attempt_leaves_nothing() {
     let servers = [(); 3].map(|()| Server::start());
     let slow = Proxy::to(servers[2].port);
-    let builder = Client::quorum_builder([servers[0].url(), servers[1].url(), slow.url()]);
+    let builder =
+        Client::quorum_builder([servers[0].url(), servers[1].url(), slow.url()]).prefix("");
     let client = builder.io_timeout(ms(10_000)).build().unwrap();
     slow.set_trap("late-key", Trap::DelayRequest(ms(1000)));
     let guard = client.lock("late-key").acquire().await.unwrap();
@@ -110,7 +116,8 @@ async fn a_release_that_overtakes_its_attempt_leaves_nothing() {
 #[tokio::test]
 async fn a_lease_won_on_a_bare_majority_comes_to_survive_one_of_them() {
     let mut servers = [(); 3].map(|()| Server::start());
-    let client = Client::quorum(servers.iter().map(Server::url)).unwrap();
+    let client =
+        Client::quorum_builder(servers.iter().map(Server::url)).prefix("").build().unwrap();
     servers[2].run(&["SET", "k", "a rival that lost"]);
     let guard = client.lock("k").ttl(ms(1500)).acquire().await.unwrap();
     eventually!("it is renewed", servers[0].calls("pexpire") > 0);
@@ -129,7 +136,8 @@ async fn a_lease_won_on_a_bare_majority_comes_to_survive_one_of_them() {
 #[tokio::test]
 async fn a_reader_is_not_kept_out_by_a_writer_that_waits_in_its_own_client() {
     let servers = [(); 3].map(|()| Server::start());
-    let client = Client::quorum(servers.iter().map(Server::url)).unwrap();
+    let client =
+        Client::quorum_builder(servers.iter().map(Server::url)).prefix("").build().unwrap();
     let first = client.lock("k").read().acquire().await.unwrap();
     let scripts = || servers[0].calls("evalsha") + servers[0].calls("eval");
     let before = scripts();
@@ -148,7 +156,8 @@ fn in_zone(zone: usize, servers: &[Server]) -> (Client, Vec<Proxy>) {
     for (at, proxy) in proxies.iter().enumerate() {
         proxy.set_delay(ms(if at == zone { 0 } else { 5 }));
     }
-    let builder = Client::quorum_builder(proxies.iter().map(Proxy::url)).io_timeout(ms(5000));
+    let builder =
+        Client::quorum_builder(proxies.iter().map(Proxy::url)).prefix("").io_timeout(ms(5000));
     (builder.build().unwrap(), proxies)
 }
 
@@ -183,7 +192,7 @@ async fn one_of_three_zones_wins_each_single_attempt() {
 async fn a_single_attempt_is_busy_only_if_a_rival_can_have_a_majority() {
     let mut servers = [(); 3].map(|()| Server::start());
     let hour = Duration::from_secs(3600);
-    let builder = Client::quorum_builder(servers.iter().map(Server::url));
+    let builder = Client::quorum_builder(servers.iter().map(Server::url)).prefix("");
     let client = builder.io_timeout(hour).build().unwrap();
     let attempt = async || kind(soon(client.lock("k").wait(Duration::ZERO).acquire()).await);
     let leave_on = |server: &Server| server.client().lock("k").ttl(hour).acquire();
@@ -215,7 +224,8 @@ async fn a_waiter_that_a_minority_would_admit_asks_again_soon() {
 #[tokio::test]
 async fn a_renewal_with_one_yes_one_no_and_one_failure_confirms_nothing() {
     let mut servers = [(); 3].map(|()| Server::start());
-    let client = Client::quorum(servers.iter().map(Server::url)).unwrap();
+    let client =
+        Client::quorum_builder(servers.iter().map(Server::url)).prefix("").build().unwrap();
     let guard = client.lock("k").ttl(ms(1500)).acquire().await.unwrap();
     servers[0].run(&["SET", "k", "rival", "PX", "3600000"]);
     servers[1].kill();
@@ -225,7 +235,8 @@ async fn a_renewal_with_one_yes_one_no_and_one_failure_confirms_nothing() {
 #[tokio::test]
 async fn inspect_names_the_holder_and_not_a_rival_that_has_one_server() {
     let servers = [(); 3].map(|()| Server::start());
-    let client = Client::quorum(servers.iter().map(Server::url)).unwrap();
+    let client =
+        Client::quorum_builder(servers.iter().map(Server::url)).prefix("").build().unwrap();
     let guard = client.lock("k").ttl(ms(600_000)).acquire().await.unwrap();
     eventually!("all three have it", servers.iter().all(|server| server.get("k").is_some()));
     for server in &servers {

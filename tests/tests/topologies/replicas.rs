@@ -1,11 +1,11 @@
 use lockattr::{Client, ErrorKind};
-use lockattr_tests::{Proxy, Server, Trap, eventually, has_waiters, kind, ms};
+use lockattr_tests::{Proxy, Server, Trap, eventually, has_waiters, kind, ms, unprefixed};
 
 #[tokio::test(flavor = "multi_thread")]
 async fn nothing_is_granted_without_its_acknowledgement() {
     let primary = Server::start();
     let replica = primary.replica();
-    let client = Client::builder(primary.url()).replicas(1).build().unwrap();
+    let client = unprefixed(primary.url()).replicas(1).build().unwrap();
     let held = client.lock("held").acquire().await.unwrap();
     assert_eq!(replica.get("held").as_deref(), Some(held.token()));
     let brief = client.lock("brief").ttl(ms(1500)).acquire().await.unwrap();
@@ -29,8 +29,7 @@ async fn nothing_is_granted_without_its_acknowledgement() {
 async fn a_blocked_wait_holds_up_no_release() {
     let primary = Server::start();
     let replica = primary.replica();
-    let client =
-        Client::builder(primary.url()).replicas(1).io_timeout(ms(600_000)).build().unwrap();
+    let client = unprefixed(primary.url()).replicas(1).io_timeout(ms(600_000)).build().unwrap();
     let held = client.lock("held").acquire().await.unwrap();
     replica.freeze();
     let blocked = tokio::spawn(client.lock("blocked").wait_forever().run(async {}));
@@ -45,7 +44,7 @@ async fn a_blocked_wait_holds_up_no_release() {
 async fn a_single_attempt_beside_an_unconfirmed_grant_is_busy() {
     let primary = Server::start();
     let (_replica, proxy) = (primary.replica(), Proxy::to(primary.port));
-    let client = Client::builder(proxy.url()).replicas(1).io_timeout(ms(60_000)).build().unwrap();
+    let client = unprefixed(proxy.url()).replicas(1).io_timeout(ms(60_000)).build().unwrap();
     let guard = primary.client().lock("k").acquire().await.unwrap();
     let waiter = tokio::spawn(client.lock("k").wait_forever().run(async {}));
     has_waiters(&primary.client(), "k", 1).await;

@@ -1,5 +1,5 @@
 use lockattr::{Client, ErrorKind};
-use lockattr_tests::{Sentinels, eventually, kind, ms, soon};
+use lockattr_tests::{Sentinels, eventually, in_full, kind, ms, soon, unprefixed};
 
 use crate::Contended;
 
@@ -27,7 +27,7 @@ async fn follows_a_failover_with_a_holder_and_a_waiter() {
 #[tokio::test(flavor = "multi_thread")]
 async fn an_old_primary_does_not_grant_alone() {
     let set = Sentinels::start(1);
-    let client = Client::open(&set.url()).unwrap();
+    let client = unprefixed(set.url()).build().unwrap();
     client.ping().await.unwrap();
     set.sentinels[0].run(&["SENTINEL", "FAILOVER", "main"]);
     eventually!("the replica is promoted", set.servers[1].is_primary());
@@ -38,12 +38,12 @@ async fn an_old_primary_does_not_grant_alone() {
 #[tokio::test(flavor = "multi_thread")]
 async fn waits_for_connected_replicas_unless_told_not_to() {
     let mut set = Sentinels::start(1);
-    let client = Client::open(&set.url()).unwrap();
+    let client = unprefixed(set.url()).build().unwrap();
     client.ping().await.unwrap();
     set.sentinels[0].freeze();
     set.servers[1].freeze();
     assert_eq!(kind(client.lock("k").wait(ms(800)).acquire().await), ErrorKind::Unavailable);
-    let alone = Client::builder(set.url()).replicas(0).build().unwrap();
+    let alone = unprefixed(set.url()).replicas(0).build().unwrap();
     alone.lock("l").run(async {}).await.unwrap();
     set.servers[1].kill();
     soon(client.lock("k").wait_forever().run(async {})).await.unwrap();
@@ -53,9 +53,9 @@ async fn waits_for_connected_replicas_unless_told_not_to() {
 async fn sentinels_have_their_own_credentials() {
     let set = Sentinels::start(0);
     set.servers[0].run(&["ACL", "SETUSER", "app", "on", ">data-secret", "~*", "+@all"]);
-    let builder = Client::builder(set.url().replace("://", "://app:data-secret@") + "/4");
+    let builder = unprefixed(set.url().replace("://", "://app:data-secret@") + "/4");
     let error = Client::open(&set.url().replace("main", "typo")).unwrap().ping().await.unwrap_err();
-    assert!(error.kind() == ErrorKind::Config && error.to_string().contains("typo"), "{error}");
+    assert!(error.kind() == ErrorKind::Config && in_full(&error).contains("typo"), "{error}");
     for sentinel in &set.sentinels {
         sentinel.run(&["ACL", "SETUSER", "default", "resetpass", ">watch-secret"]);
     }
@@ -76,7 +76,7 @@ async fn sentinels_have_their_own_credentials() {
 async fn a_minority_of_sentinels_cannot_excuse_a_replica() {
     let mut set = Sentinels::start(1);
     let only_the_first = format!("redis+sentinel://127.0.0.1:{}/main", set.sentinels[0].port);
-    let early = Client::open(&only_the_first).unwrap();
+    let early = unprefixed(&only_the_first).build().unwrap();
     early.lock("k").run(async {}).await.unwrap();
     let other_side = [&set.servers[1], &set.sentinels[1], &set.sentinels[2]];
     other_side.iter().for_each(|server| server.freeze());
@@ -86,7 +86,7 @@ async fn a_minority_of_sentinels_cannot_excuse_a_replica() {
         sees(&["SENTINEL", "REPLICAS", "main"]).contains("s_down")
     );
     let call = async |client: &Client, key| kind(client.lock(key).wait(ms(5000)).acquire().await);
-    let late = Client::open(&set.url()).unwrap();
+    let late = unprefixed(set.url()).build().unwrap();
     assert_eq!(
         <[_; 2]>::from(tokio::join!(call(&early, "k"), call(&late, "l"))),
         [ErrorKind::Unavailable; 2]

@@ -134,7 +134,10 @@ impl<T> Votes<T> {
         let refusals = self.failures().filter(|error| error.kind() == ErrorKind::Config).count();
         let kind = if self.is_veto(refusals) { ErrorKind::Config } else { ErrorKind::Unavailable };
         let (needed, all) = (self.majority(), self.0.len());
-        let failures = LockError::of_several(self.failures()).unwrap_or_else(|| kind.into());
-        failures.reworded(kind, format!("{needed} of {all} servers must agree, and too few did"))
+        let cause = format!("{needed} of {all} servers must agree, and too few did");
+        match LockError::of_several(self.failures()) {
+            Some(failures) => failures.reworded(kind, format!("{cause}: {}", failures.cause())),
+            None => LockError::new(kind, cause),
+        }
     }
 }

@@ -171,7 +171,7 @@ impl Line {
     /// A call was dropped in its body. If most of its time had gone in waiting, the wait is to blame.
     pub(super) fn cancelled(&mut self, waited: Range<Instant>, now: Instant) {
         if now - waited.end < waited.end - waited.start {
-            self.waiters.overload.gave_up(waited.start, now);
+            self.waiters.overload.cancelled(waited.start, now);
         }
     }
 

@@ -13,6 +13,9 @@ use tokio::time::Instant;
 /// A wasted turn adds one to the score, and a good one takes one away. Stray cancellations never add up to this.
 const THRESHOLD: u8 = 16;
 
+/// A body that is cancelled leaves the key idle for its lock delay, and so wastes about this many turns.
+const CANCELLED_BODY: u8 = 8;
+
 /// From the threshold on, a wasted turn gives this score. Passing waiters over makes most turns good,
 /// and overload must last through 48 of those.
 const TOP: u8 = 64;
@@ -23,8 +26,8 @@ const CALM: Duration = Duration::from_secs(1);
 #[derive(Default)]
 pub(super) struct Overload {
     score: u8,
-    /// What has happened since the last turn.
-    has_loss: bool,
+    /// What has happened since the last turn: how many turns were wasted, and whether anyone came.
+    wasted: u8,
     pub(super) has_arrival: bool,
     /// When a waiter at the front last gave up, and at what age.
     last_loss: Option<(Instant, Duration)>,
@@ -35,17 +38,24 @@ impl Overload {
         if self.score >= THRESHOLD && !self.is_on(now) {
             self.score = 0;
         }
-        (self.has_loss, self.last_loss) = (true, Some((now, now - arrived)));
+        self.wasted = self.wasted.max(1);
+        self.last_loss = Some((now, now - arrived));
+    }
+
+    /// A waiter gave up soon after its body had started.
+    pub(super) fn cancelled(&mut self, arrived: Instant, now: Instant) {
+        self.gave_up(arrived, now);
+        self.wasted = CANCELLED_BODY;
     }
 
     /// The key has come to this line. A queue that only shrinks is not overloaded, whoever leaves it.
     pub(super) fn turn(&mut self, is_wasted: bool) {
-        let has_loss = std::mem::take(&mut self.has_loss) || is_wasted;
-        self.score = match (has_loss, std::mem::take(&mut self.has_arrival)) {
-            (false, _) => self.score.saturating_sub(1),
-            (true, false) => self.score,
-            (true, true) if self.score + 1 >= THRESHOLD => TOP,
-            (true, true) => self.score + 1,
+        let wasted = std::mem::take(&mut self.wasted).max(is_wasted.into());
+        self.score = match (wasted, std::mem::take(&mut self.has_arrival)) {
+            (0, _) => self.score.saturating_sub(1),
+            (_, false) => self.score,
+            (_, true) if self.score + wasted >= THRESHOLD => TOP,
+            (_, true) => self.score + wasted,
         };
     }
 
