@@ -8,6 +8,7 @@ mod history;
 mod payments;
 mod scenario;
 mod stage;
+mod stock;
 mod worker;
 
 use anyhow::{Result, ensure};
@@ -45,14 +46,17 @@ enum Service {
     Payments(payments::Args),
     /// Replaces each process of a fleet that shares roles, and then kills one.
     Deploy(deploy::Args),
+    /// Sells from one stock through the README's function, and checks that nothing is oversold.
+    Stock(stock::Args),
 }
 
 #[tokio::main(flavor = "current_thread")]
 async fn main() -> Result<()> {
-    let args = Args::parse();
-    match &args.service {
-        Some(Service::Payments(args)) => return payments::run(args).await,
-        Some(Service::Deploy(args)) => return deploy::run(args).await,
+    let mut args = Args::parse();
+    match args.service.take() {
+        Some(Service::Payments(args)) => return payments::run(&args).await,
+        Some(Service::Deploy(args)) => return deploy::run(&args).await,
+        Some(Service::Stock(args)) => return stock::run(args).await,
         None => {}
     }
     if let [history, store, urls @ ..] = &args.worker[..] {
