@@ -54,7 +54,7 @@ pub async fn run(args: Args) -> Result<()> {
         return shop::run(args.load, ledger, !args.without_delay, seed).await;
     }
     println!(
-        "| Lock delay | Sales | Oversold | Restarts | Cancelled in the body | The body's own timeout | `Lost` | Not served | Completed | Completed a second | Seconds |"
+        "| Lock delay | Sales | Oversold | Restarts | Cancelled after entry | The body's own timeout | `Lost` | Not served | Completed | Completed a second | Seconds |"
     );
     println!("|---|--:|--:|--:|--:|--:|--:|--:|--:|--:|--:|");
     let oversold = sell(&args, true)?;

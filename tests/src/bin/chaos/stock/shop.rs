@@ -46,7 +46,7 @@ impl Sale<'_> {
 #[derive(Clone, Copy, Debug)]
 pub enum Ending {
     Completed,
-    /// The caller hung up or timed out while the body ran.
+    /// The caller hung up or timed out once the body had started.
     Cancelled,
     /// The body's own timeout passed.
     Stalled,
