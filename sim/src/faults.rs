@@ -66,10 +66,10 @@ impl Faults {
         let (now, length) = (world.now(), ms(self.random.u64(1..longest)));
         let (c, s) =
             (self.random.usize(..world.scenario.clients), self.random.usize(..world.servers.len()));
-        let s = if world.scenario.topology == Topology::Sentinel {
-            world.state.borrow().primary
-        } else {
+        let s = if world.scenario.topology == Topology::Quorum {
             s
+        } else {
+            world.state.borrow().primary
         };
         let (client, server, end) = (client_host(c), server_host(s), now + length);
         let (link, process) = (format!("{client}-{server}"), world.state.borrow().processes[c].0);

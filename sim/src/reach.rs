@@ -30,6 +30,7 @@ const PATHS: &[&str] = &[
     "a drain waits for a body",
     "a shard is wanted elsewhere",
     "roles are filled and even",
+    "a grant waits for a single server's replica",
 ];
 
 const ON_POSTGRES: &[&str] = &[

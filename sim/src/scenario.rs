@@ -195,6 +195,24 @@ impl Scenario {
         Self { has_stall: true, workers: 0, crossers: 0, faults, storm, ..scenario }
     }
 
+    /// The single server has a replica, of which the clients' URL says nothing.
+    pub fn has_replica(&self) -> bool {
+        self.topology == Topology::Single && self.seed % 10 == 1 && self.reads_info()
+    }
+
+    /// A client that speaks RESP2 to one address takes it for a proxy, and does not send `INFO`.
+    pub fn reads_info(&self) -> bool {
+        !self.is_deaf
+    }
+
+    /// What the library puts before each key by default.
+    pub fn prefix(&self) -> &'static str {
+        match self.topology {
+            Topology::Redisson | Topology::Postgres => "",
+            _ => "lock:",
+        }
+    }
+
     pub fn has_queue(&self) -> bool {
         matches!(self.topology, Topology::Single | Topology::Sentinel | Topology::Postgres)
     }

@@ -49,15 +49,21 @@ fn process_of(token: &str) -> usize {
 }
 
 impl World {
+    fn stored_name(&self, key: &str) -> Vec<u8> {
+        [self.scenario.prefix(), key].concat().into()
+    }
+
     /// For how much longer a token that starts with `owner` holds `key`, on a majority of the servers.
+    /// Of a single server and its replica, that is both.
     pub fn time_left(&self, key: &str, owner: &str) -> Option<Duration> {
+        let name = self.stored_name(key);
         let on = |server: &Shared| {
             let server = &mut *server.borrow_mut();
             let now = server.now();
             let (holders, end) = if let Some(database) = &mut server.database {
                 (borrowed(database.leases(key)), None)
             } else {
-                let entry = server.data.get(key.as_bytes(), now)?;
+                let entry = server.data.get(&name, now)?;
                 (holders(entry), entry.expiry)
             };
             let own = holders.into_iter().filter(|(token, _)| token.starts_with(owner));
@@ -79,11 +85,12 @@ impl World {
             }
             for key in server.data.entries.keys() {
                 let name = String::from_utf8_lossy(key);
+                let name = name.strip_prefix(self.scenario.prefix()).expect("a key has the prefix");
                 if let Some(entry) = server.data.get(key, now).filter(|_| {
                     !["fence", "_token", ":waits:"].iter().any(|part| name.contains(part))
                 }) {
                     let has_expiry = entry.expiry.is_some();
-                    visit(Stored { key: &name, holders: holders(entry), has_expiry }, now);
+                    visit(Stored { key: name, holders: holders(entry), has_expiry }, now);
                 }
             }
         }
@@ -185,9 +192,8 @@ impl World {
                 return;
             }
         }
-        self.servers
-            .iter()
-            .for_each(|server| server.borrow_mut().data.replace(key.as_bytes(), None));
+        let name = self.stored_name(&key);
+        self.servers.iter().for_each(|server| server.borrow_mut().data.replace(&name, None));
         self.note(format!("{key} is removed"));
         self.history.borrow_mut().room(&key).kept_until = Duration::ZERO;
         self.history.borrow_mut().removals.push((key, self.now()));

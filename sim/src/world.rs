@@ -68,12 +68,14 @@ pub fn client_host(index: usize) -> String {
 impl World {
     fn new(scenario: Scenario, random: &mut Rng) -> Rc<Self> {
         let is_sentinel = scenario.topology == Topology::Sentinel;
-        let count = if is_sentinel || scenario.topology == Topology::Quorum { 3 } else { 1 };
+        let is_quorum = scenario.topology == Topology::Quorum;
+        let replicas = if is_sentinel { 2 } else { usize::from(scenario.has_replica()) };
+        let count = if is_quorum { 3 } else { 1 + replicas };
         // Replicas copy expiries as times of day, so a set of them has one clock.
         let drift = |random: &mut Rng| scenario.drift * if random.bool() { 1.0 } else { -1.0 };
         let shared = drift(random);
         let servers: Vec<_> = (0..count)
-            .map(|_| Server::new(random.u64(..), if is_sentinel { shared } else { drift(random) }))
+            .map(|_| Server::new(random.u64(..), if replicas > 0 { shared } else { drift(random) }))
             .collect();
         servers.iter().for_each(|server| server.borrow_mut().is_sharded = scenario.is_sharded);
         let sentinels: Vec<_> =
@@ -86,9 +88,9 @@ impl World {
                 primary: (server_host(0), true),
                 replicas: (1..3).map(|replica| (server_host(replica), true, true)).collect(),
             });
-            if index > 0 {
-                servers[0].borrow_mut().adopt(index, &mut servers[index].borrow_mut());
-            }
+        }
+        for index in 1..=replicas {
+            servers[0].borrow_mut().adopt(index, &mut servers[index].borrow_mut());
         }
         let state = State {
             now: Duration::ZERO,

@@ -193,6 +193,9 @@ impl Witness {
 
     fn enter(&self, lease: &Lease) {
         let (world, now) = (&self.world, self.world.now());
+        if world.scenario.has_replica() {
+            reached("a grant waits for a single server's replica");
+        }
         world.note(format!(
             "#{} enters {} as {}",
             self.id,
@@ -366,8 +369,11 @@ impl Witness {
                     && (nap >= self.call.wait || error.to_string().contains("grant took"));
                 // `wait` includes I/O, and a free key with `min_hold` can take four round trips.
                 // With replicas one batch is in flight at a time, so each trip may first wait for another.
-                let trips = if self.world.scenario.topology == Topology::Sentinel { 8 } else { 4 };
-                let shortest = (self.world.scenario.latency + ms(1)) * 2 * trips;
+                let scenario = &self.world.scenario;
+                let has_replicas =
+                    scenario.topology == Topology::Sentinel || scenario.has_replica();
+                let trips = if has_replicas { 8 } else { 4 };
+                let shortest = (scenario.latency + ms(1)) * 2 * trips;
                 let had_no_time = (ms(1)..=shortest).contains(&self.call.wait);
                 !has_entered && (self.may_have_met_a_fault() || overslept || had_no_time)
             }
