@@ -23,6 +23,17 @@ pub enum Kind {
     Segments(u32),
 }
 
+impl Kind {
+    /// How many holders it tolerates, itself included.
+    pub fn limit(self) -> usize {
+        match self {
+            Self::Read => usize::MAX,
+            Self::Permits(permits) => permits as usize,
+            _ => 1,
+        }
+    }
+}
+
 /// The part of the API through which a call holds its lock.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Form {
@@ -48,6 +59,8 @@ pub enum OnLost {
 pub enum Body {
     Sleep,
     Fail,
+    /// It fails straight after one wait of this length, as on a timeout of its own.
+    TimeOut(Duration),
     Fence,
     Prove,
     Extend(Duration),
@@ -69,6 +82,7 @@ pub struct Call {
     pub min_hold: Duration,
     pub max_hold: Duration,
     pub cooldown: Duration,
+    pub lock_delay: Option<Duration>,
     pub on_lost: OnLost,
     pub is_batched: bool,
     pub is_reentrant: bool,
@@ -129,6 +143,7 @@ impl Call {
             min_hold: Duration::ZERO,
             max_hold: Duration::MAX,
             cooldown: Duration::ZERO,
+            lock_delay: None,
             on_lost: OnLost::Cancel,
             is_batched: false,
             is_reentrant: true,
@@ -180,6 +195,8 @@ impl Call {
             _ => Form::Body,
         };
         let body = match random.u8(..12) {
+            // One is just too short to be taken for a timeout.
+            0 if one_in(random, rarity) => Body::TimeOut(pick(random, &[ms(90), ms(100), ms(130)])),
             0 => Body::Fail,
             1 => Body::Fence,
             2 => Body::Prove,
@@ -213,6 +230,7 @@ impl Call {
                 Duration::MAX
             },
             cooldown: rare_span(random, 8 * rarity),
+            lock_delay: one_in(random, 3).then(|| rare_span(random, 2)),
             on_lost: match random.u8(..12) {
                 0 => OnLost::Finish,
                 1 => OnLost::Keep,
@@ -264,7 +282,7 @@ impl Call {
         // Work beside a guard is in no call tree, and has no result.
         if self.is_guarded() {
             self.nested.clear();
-            self.body = if self.body == Body::Fail { Body::Sleep } else { self.body };
+            self.body = if self.fails() { Body::Sleep } else { self.body };
         }
         match self.form {
             Form::Retained => self.cooldown = Duration::ZERO,
@@ -278,6 +296,11 @@ impl Call {
     /// It has no body that the library could stop.
     pub fn is_guarded(&self) -> bool {
         !matches!(self.form, Form::Body | Form::Finishing)
+    }
+
+    /// Its body ends with an `Err`.
+    pub fn fails(&self) -> bool {
+        matches!(self.body, Body::Fail | Body::TimeOut(_))
     }
 
     pub fn is_nested(&self) -> bool {

@@ -45,7 +45,7 @@ pub struct History {
     pub running: BTreeMap<u64, (usize, Rc<Call>)>,
     /// Keys whose handle has not been resumed.
     pub detached: BTreeSet<String>,
-    /// When the last `min_hold`, cooldown or handle ends.
+    /// When the last `min_hold`, cooldown, lock delay or handle ends.
     pub all_kept_until: Duration,
     pub rings: Rings,
     pub roles: Roles,
@@ -62,8 +62,18 @@ pub struct Room {
     pub fence: (i64, u64),
     /// Until when `min_hold` or a cooldown keeps others out.
     pub kept_until: Duration,
+    /// The lock delays that keep a place in it, each by the call that had the hold.
+    delays: BTreeMap<u64, Delay>,
+    /// After this, no call that has ended has a reason to keep it.
+    pub may_be_kept_until: Duration,
     /// The token of the last batched turn, when its run began, and its turns so far.
     pub run: (String, Duration, u32),
+}
+
+#[derive(Clone, Copy)]
+pub struct Delay {
+    pub until: Duration,
+    pub limit: usize,
 }
 
 struct Guest {
@@ -91,6 +101,23 @@ impl Room {
             *least = limit.min(*least);
             (others.len() >= *least).then_some(later.call)
         })
+    }
+
+    pub fn delay(&mut self, holder: u64, delay: Delay) {
+        let longest = self.delays.entry(holder).or_insert(delay);
+        longest.until = longest.until.max(delay.until);
+    }
+
+    /// Whether lock delays leave no place for a call with this limit.
+    pub fn is_delayed(&mut self, limit: usize, now: Duration) -> bool {
+        self.delays.retain(|_, delay| now < delay.until);
+        self.delays.len() >= self.delays.values().map(|delay| delay.limit).fold(limit, usize::min)
+    }
+
+    /// The servers have lost the key, so nothing keeps others out.
+    pub fn open(&mut self) {
+        self.kept_until = Duration::ZERO;
+        self.delays.clear();
     }
 
     pub fn leave(&mut self, call: u64) {

@@ -14,6 +14,7 @@ mod roles;
 mod scenario;
 mod server;
 mod truth;
+mod waits;
 mod witness;
 mod workload;
 mod world;

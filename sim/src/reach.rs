@@ -31,6 +31,8 @@ const PATHS: &[&str] = &[
     "a shard is wanted elsewhere",
     "roles are filled and even",
     "a grant waits for a single server's replica",
+    "a body that is dropped keeps its key",
+    "a body that times out keeps its key",
 ];
 
 const ON_POSTGRES: &[&str] = &[

@@ -195,7 +195,7 @@ impl World {
         let name = self.stored_name(&key);
         self.servers.iter().for_each(|server| server.borrow_mut().data.replace(&name, None));
         self.note(format!("{key} is removed"));
-        self.history.borrow_mut().room(&key).kept_until = Duration::ZERO;
+        self.history.borrow_mut().room(&key).open();
         self.history.borrow_mut().removals.push((key, self.now()));
     }
 }

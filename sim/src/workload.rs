@@ -27,6 +27,20 @@ async fn by_attribute(worker: &Worker, call: &Call, witness: &Witness) -> Result
     worker.body(call, witness, lease).await
 }
 
+#[distributed_lock(
+    key = "<call.keys[]>", client = worker.client, ttl = call.ttl, wait = call.wait, retry = call.retry,
+    renew = call.renew, min_hold = call.min_hold, max_hold = call.max_hold, guard = lease,
+    cooldown = call.cooldown, label = witness.id(), lock_delay = delay
+)]
+async fn by_attribute_with_delay(
+    worker: &Worker,
+    call: &Call,
+    witness: &Witness,
+    delay: Duration,
+) -> Result<(), Failure> {
+    worker.body(call, witness, lease).await
+}
+
 #[derive(Clone)]
 pub struct Worker {
     pub world: Rc<World>,
@@ -75,6 +89,7 @@ impl Worker {
             if call.wait == Duration::MAX { lock.wait_forever() } else { lock.wait(call.wait) };
         let lock = if call.is_batched { lock.batched() } else { lock };
         let lock = if call.releases_in_background { lock.release_in_background() } else { lock };
+        let lock = if let Some(delay) = call.lock_delay { lock.lock_delay(delay) } else { lock };
         let lock = match call.on_lost {
             OnLost::Cancel => lock,
             OnLost::Finish => lock.finish_on_loss(),
@@ -95,7 +110,10 @@ impl Worker {
         if literals == (Kind::Write, Form::Body, OnLost::Cancel, true)
             && !(call.is_batched || call.releases_in_background)
         {
-            return by_attribute(self, call, witness).await;
+            return match call.lock_delay {
+                Some(delay) => by_attribute_with_delay(self, call, witness, delay).await,
+                None => by_attribute(self, call, witness).await,
+            };
         }
         let lock = self.options(call, witness.id());
         if call.is_guarded() {
@@ -207,9 +225,12 @@ impl Worker {
             for step in (0..call.work.as_millis() as u64).step_by(pause as usize) {
                 sleep((call.work - ms(step)).min(ms(pause))).await;
             }
+            if let Body::TimeOut(span) = call.body {
+                sleep(span).await;
+            }
         };
         witness.watch(lease, work).await;
-        if call.body == Body::Fail { Err(Failure::Own) } else { Ok(()) }
+        if call.fails() { Err(Failure::Own) } else { Ok(()) }
     }
 
     pub fn on_a_ring(&self, key: usize, number: u64) -> Call {

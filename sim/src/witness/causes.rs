@@ -9,11 +9,11 @@ use lockattr::{Lease, LockError};
 use simulated_system::reached;
 
 use super::Witness;
-use crate::call::{Body, Call, Form, Kind};
+use crate::call::{Call, Form, Kind};
 use crate::scenario::{LONGEST_TTL, Topology, ms};
 
 /// The least that `span` lasts on a server whose clock is fast, and rounds to milliseconds.
-fn at_least(span: Duration) -> Duration {
+pub(super) fn at_least(span: Duration) -> Duration {
     span.mul_f64(0.99).saturating_sub(ms(2))
 }
 
@@ -68,19 +68,23 @@ impl Witness {
         }
     }
 
-    /// A fault can lose the release that starts a cooldown, and the key then ends with its lease.
     pub(super) fn cool_down(&self, lease: &Lease) {
-        if !self.call.cooldown.is_zero() && self.call.body != Body::Fail && lease.is_held() {
-            let is_sure = self.is_calm && self.call.renew && !self.call.is_nested();
-            let left = self
-                .keys
-                .borrow()
-                .iter()
-                .map(|key| self.world.time_left(key, client_of(lease)))
-                .min();
-            let bound = if is_sure { Duration::MAX } else { left.flatten().unwrap_or_default() };
-            self.keep_others_out(self.world.now(), self.call.cooldown.min(bound));
+        if !self.call.cooldown.is_zero() && !self.call.fails() && lease.is_held() {
+            self.keep_others_out(
+                self.world.now(),
+                self.call.cooldown.min(self.can_keep_for(lease)),
+            );
         }
+    }
+
+    /// A fault can lose the release that asks to keep a key, and the key then ends with its lease.
+    pub(super) fn can_keep_for(&self, lease: &Lease) -> Duration {
+        if self.is_calm && self.call.renew && !self.call.is_nested() && lease.is_held() {
+            return Duration::MAX;
+        }
+        let keys = self.keys.borrow();
+        let left = keys.iter().map(|key| self.world.time_left(key, client_of(lease))).min();
+        left.flatten().unwrap_or_default()
     }
 
     fn keep_others_out(&self, from: Duration, span: Duration) {
@@ -97,6 +101,7 @@ impl Witness {
     /// Until the handle is resumed, its keys are rightly left on the servers.
     pub fn detached(&self, lease: &Lease, from: Duration, span: Duration) {
         self.check_kept(lease, from, span, "was detached");
+        self.may_keep_keys(self.asks_to_keep());
         self.world.history.borrow_mut().detached.extend(self.keys.borrow().iter().cloned());
     }
 

@@ -1,6 +1,7 @@
 //! Watches one call, and holds it to the numbered guarantees in docs/guarantees.md.
 
 mod causes;
+mod delay;
 
 use std::cell::{Cell, RefCell};
 use std::future::poll_fn;
@@ -11,10 +12,11 @@ use std::time::Duration;
 use lockattr::{ErrorKind, Lease, LockError};
 use simulated_system::reached;
 
-use crate::call::{Body, Call, Failure, Form, Kind, OnLost};
+use crate::call::{Call, Failure, Form, Kind, OnLost};
 use crate::process::{SALE, STEADY};
 use crate::rings::{self, Party};
 use crate::scenario::{Fault, LONGEST_TTL, RECOVERED, STALL, Topology, ms};
+use crate::waits::Waits;
 use crate::world::{Phase, World};
 
 pub struct Witness {
@@ -33,7 +35,11 @@ pub struct Witness {
 }
 
 /// The body's time in its rooms.
-struct Stay<'a>(&'a Witness, &'a Lease);
+struct Stay<'a> {
+    witness: &'a Witness,
+    lease: &'a Lease,
+    waits: Waits,
+}
 
 impl Witness {
     pub fn begin(world: &Rc<World>, process: usize, call: &Rc<Call>) -> Self {
@@ -94,11 +100,18 @@ impl Witness {
     }
 
     fn limit(&self) -> usize {
-        match self.call.kind {
-            Kind::Read => usize::MAX,
-            Kind::Permits(permits) => permits as usize,
-            _ => 1,
-        }
+        self.call.kind.limit()
+    }
+
+    fn held_for(&self) -> Duration {
+        self.entered.get().map_or(Duration::ZERO, |(at, _)| self.world.now() - at)
+    }
+
+    /// The longest for which its options keep a key after its end, apart from the lock delay.
+    fn asks_to_keep(&self) -> Duration {
+        let detached = if let Form::Resumed(span) = self.call.form { span } else { Duration::ZERO };
+        // A longer handle is on a private key, which is accounted for by its name.
+        self.call.min_hold.max(self.call.cooldown).max(detached.min(LONGEST_TTL))
     }
 
     /// A nested call has none: its caller is in them.
@@ -141,11 +154,11 @@ impl Witness {
     /// Runs `work` as the call's body.
     pub async fn watch(&self, lease: &Lease, work: impl Future<Output = ()>) {
         self.enter(lease);
-        let _stay = Stay(self, lease);
+        let stay = Stay { witness: self, lease, waits: Waits::start() };
         let mut work = pin!(work);
         poll_fn(|cx| {
             self.polled(lease);
-            work.as_mut().poll(cx)
+            stay.waits.poll(work.as_mut(), cx)
         })
         .await;
         self.has_finished.set(true);
@@ -228,6 +241,8 @@ impl Witness {
             self.check(kept_until <= now, || {
                 format!("entered {name} within another's `min_hold` or `cooldown`")
             });
+            let is_delayed = world.history.borrow_mut().room(&name).is_delayed(self.limit(), now);
+            self.check(!is_delayed, || format!("entered {name} within another's lock delay"));
             let passed = self.is_in_order().then(|| self.passed(&name)).flatten();
             self.check(passed.is_none(), || format!("entered {name} ahead of {passed:?}"));
         }
@@ -269,8 +284,7 @@ impl Witness {
 
     /// Guarantees 1, 2 and 6: whenever the body runs, its keys are its own.
     fn polled(&self, lease: &Lease) {
-        let held_for = self.entered.get().map_or(Duration::ZERO, |(at, _)| self.world.now() - at);
-        self.check(held_for <= self.call.max_hold, || "was polled after `max_hold`".into());
+        self.check(self.held_for() <= self.call.max_hold, || "was polled after `max_hold`".into());
         if self.call.on_lost != OnLost::Cancel && !self.call.is_guarded() && !lease.is_held() {
             return reached("a body runs on after a loss");
         }
@@ -326,7 +340,7 @@ impl Witness {
             reached("a waiter goes unpolled");
         }
         // Guarantee 5.
-        let has_own_error = self.has_finished.get() && self.call.body == Body::Fail;
+        let has_own_error = self.has_finished.get() && self.call.fails();
         let Some(outcome) = outcome else { return };
         self.check(has_own_error == matches!(outcome, Err(Failure::Own)), || {
             "had its body's error replaced".into()
@@ -340,8 +354,9 @@ impl Witness {
             }
         }
         let Err(Failure::Lock(error)) = outcome else { return };
-        let held_for = self.entered.get().map_or(Duration::ZERO, |(at, _)| now - at);
+        let held_for = self.held_for();
         self.check_refusal(&error);
+        self.check_kept_no_longer(&error);
         let is_right = match error.kind() {
             ErrorKind::Busy if error.cycle().is_some() => {
                 reached("a deadlock is broken");
@@ -396,7 +411,7 @@ impl Witness {
 /// Guarantee 4: the body is dropped before the release.
 impl Drop for Stay<'_> {
     fn drop(&mut self) {
-        let Self(witness, lease) = self;
+        let Self { witness, lease, waits } = self;
         let is_alive = witness.world.history.borrow().crash_of(witness.process).is_none();
         if is_alive
             && witness.world.phase() < Phase::Ending
@@ -406,6 +421,11 @@ impl Drop for Stay<'_> {
             witness.check_keys(lease, "is dropped");
             let may_stop = witness.has_finished.get() || witness.call.form != Form::Finishing;
             witness.check(may_stop, || "was stopped with its caller".into());
+        }
+        if is_alive && witness.world.phase() < Phase::Ending {
+            let delay = witness.lock_delay(waits);
+            witness.start_delay(lease, delay);
+            witness.may_keep_keys(delay.max(witness.asks_to_keep()));
         }
         let mut history = witness.world.history.borrow_mut();
         history.running.remove(&witness.id);
@@ -417,12 +437,9 @@ impl Drop for Stay<'_> {
 
 impl Drop for Witness {
     fn drop(&mut self) {
+        self.may_keep_keys(self.asks_to_keep());
         let mut history = self.world.history.borrow_mut();
         history.open.remove(&self.id);
-        let detached = if let Form::Resumed(span) = self.call.form { span } else { Duration::ZERO };
-        // A longer handle is on a private key, which is accounted for by its name.
-        let kept = self.call.min_hold.max(self.call.cooldown).max(detached.min(LONGEST_TTL));
-        history.all_kept_until = history.all_kept_until.max(self.world.now() + kept);
         history.rings.end(self.id);
         if let Some(room) = history.rooms.get_mut(&self.call.keys[0]) {
             room.waiting.remove(&self.id);
