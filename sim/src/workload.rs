@@ -193,8 +193,9 @@ impl Worker {
                 Body::Prove if has_fences => witness.proved(lease.proof().await),
                 Body::Extend(span) => {
                     let began = self.world.now();
-                    if lease.extend(span).await.is_ok() {
-                        witness.check_kept(lease, began, span, "was extended");
+                    match lease.extend(span).await {
+                        Ok(()) => witness.check_kept(lease, began, span, "was extended"),
+                        Err(error) => witness.lease_failed(&error),
                     }
                 }
                 Body::Cross(key) => {

@@ -121,7 +121,7 @@ impl Witness {
 
     /// A proof names every key of the lease, inherited ones too.
     pub fn proved(&self, proof: Result<String, LockError>) {
-        let Ok(proof) = proof else { return };
+        let Ok(proof) = proof.inspect_err(|error| self.lease_failed(error)) else { return };
         reached("a lease is proved");
         let keys =
             if self.call.is_nested() { self.call.keys.clone() } else { self.keys.borrow().clone() };

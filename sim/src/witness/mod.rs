@@ -319,6 +319,7 @@ impl Witness {
     }
 
     pub fn fenced(&self, lease: &Lease, fence: Result<i64, LockError>) {
+        let fence = fence.inspect_err(|error| self.lease_failed(error));
         let (Ok(fence), Some((_, number))) = (fence, self.entered.get()) else { return };
         self.world.note(format!("#{} draws {fence} for {}", self.id, lease.key()));
         for name in self.rooms().iter().filter(|_| self.limit() == 1 && !self.was_robbed()) {
@@ -330,6 +331,20 @@ impl Witness {
                 format!("drew {fence} for {name}, after {last}")
             });
         }
+    }
+
+    /// A retry is safe only if no body of the call tree has started.
+    fn check_retryable(&self, error: &LockError) {
+        let is_in_a_body = self.call.is_nested() || self.call.under.is_some();
+        let may_pass = matches!(error.kind(), ErrorKind::Busy | ErrorKind::Unavailable);
+        self.check(error.is_retryable() == (may_pass && !is_in_a_body), || {
+            format!("has `is_retryable()` wrong for {error:?}")
+        });
+    }
+
+    /// For the error of `fence`, `proof` or `extend`, which a body that has started calls.
+    pub fn lease_failed(&self, error: &LockError) {
+        self.check(!error.is_retryable(), || format!("may retry after {error:?} from its lease"));
     }
 
     /// `None` for a call that is being dropped.
@@ -357,6 +372,7 @@ impl Witness {
         let held_for = self.held_for();
         self.check_refusal(&error);
         self.check_kept_no_longer(&error);
+        self.check_retryable(&error);
         let is_right = match error.kind() {
             ErrorKind::Busy if error.cycle().is_some() => {
                 reached("a deadlock is broken");
