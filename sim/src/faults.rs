@@ -82,14 +82,19 @@ impl Faults {
             Fault::PauseServer
             | Fault::SlowCommits
             | Fault::CrashServer
+            | Fault::Restart
             | Fault::Force
             | Fault::LockRows => &server,
             Fault::Failover => return self.fail_over(world, sim),
         };
+        // Clients take no lock for 2 s after a restart, and the next one must find holders again.
+        if fault == Fault::Restart && !self.take(&["restart"], end + ms(2500)) {
+            return;
+        }
         if self.taken.iter().any(|(name, _)| name == "failover") || !self.take(&[place], end) {
             return;
         }
-        world.history.borrow_mut().struck.push(fault);
+        world.history.borrow_mut().strike(fault, end);
         world.note(format!("fault: {fault:?} at {place} for {length:?}"));
         let faults = move |world: &World, change: &dyn Fn(&mut crate::server::Faults)| {
             change(&mut world.servers[s].borrow_mut().faults)
@@ -147,6 +152,15 @@ impl Faults {
                 }
                 sim.crash(&*server);
                 self.at(end, move |_, sim| sim.bounce(server));
+            }
+            Fault::Restart => {
+                world.lose_every_key();
+                world.history.borrow_mut().outage = Some(now..end);
+                sim.crash(&*server);
+                self.at(end, move |world, sim| {
+                    world.servers[s].borrow_mut().start_anew();
+                    sim.bounce(server);
+                });
             }
             Fault::Force => world.remove_a_lock(&mut self.random),
             Fault::LockRows => {

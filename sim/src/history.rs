@@ -32,7 +32,13 @@ pub struct History {
     pub has_failed_over: bool,
     /// The faults that have started so far.
     pub struck: Vec<Fault>,
-    /// Keys that an operator removed, and when.
+    /// The end of the last fault that can keep a client from hearing its server.
+    pub links_heal_at: Duration,
+    /// When the server was down, before it last came back empty.
+    pub outage: Option<Range<Duration>>,
+    /// When each process first had a lock, by which time it knew its server.
+    pub first_entries: BTreeMap<usize, Duration>,
+    /// Keys that an operator removed or a restart lost, and when.
     pub removals: Vec<(String, Duration)>,
     /// Keys whose rows an operator has locked. An empty one stands for all.
     pub blocked: BTreeSet<String>,
@@ -164,6 +170,19 @@ impl History {
 
     pub fn has_failed(&self) -> bool {
         self.failure.is_some()
+    }
+
+    pub fn strike(&mut self, fault: Fault, end: Duration) {
+        self.struck.push(fault);
+        if !matches!(fault, Fault::Restart | Fault::Force | Fault::LostWakeUps | Fault::CrashClient)
+        {
+            self.links_heal_at = self.links_heal_at.max(end);
+        }
+    }
+
+    /// The keys that have been removed or lost since then, and when.
+    pub fn removals_since(&self, since: Duration) -> &[(String, Duration)] {
+        &self.removals[self.removals.partition_point(|(_, at)| *at < since)..]
     }
 
     pub fn crashed(&mut self, process: usize, now: Duration) {

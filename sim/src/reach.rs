@@ -33,6 +33,8 @@ const PATHS: &[&str] = &[
     "a grant waits for a single server's replica",
     "a body that is dropped keeps its key",
     "a body that times out keeps its key",
+    "a body is polled after a restart has lost its key",
+    "a client takes a lock after a restart",
 ];
 
 const ON_POSTGRES: &[&str] = &[

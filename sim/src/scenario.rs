@@ -41,6 +41,8 @@ pub enum Fault {
     CrashClient,
     /// On a quorum, a second server also forgets the locks that a majority keeps without it.
     CrashServer,
+    /// A single Redis is killed, and comes back empty.
+    Restart,
     /// The primary crashes, or is cut off with one sentinel and one client, or a replica crashes.
     Failover,
     /// An operator removes a lock. On PostgreSQL it deletes the key's rows from any one table.
@@ -160,6 +162,13 @@ impl Scenario {
         let mut faults: Vec<_> = all.into_iter().filter(is_on).collect();
         if seed % 4 == 1 && !faults.is_empty() {
             faults.push(SlowCommits);
+        }
+        let is_alone = matches!(topology, Topology::Single | Topology::Redisson) && seed % 10 != 1;
+        if is_alone && rush.is_none() && matches!(seed % 15, 2 | 5) {
+            // Holders answer for how soon they notice only while their links are healthy.
+            faults = vec![Restart];
+        } else if is_alone && faults.contains(&CrashServer) {
+            faults.push(Restart);
         }
         let scenario = Self {
             seed,

@@ -6,7 +6,7 @@ use fastrand::Rng;
 
 use crate::scenario::{Fault, ms};
 use crate::server::Shared;
-use crate::server::data::{Entry, Value};
+use crate::server::data::{Data, Entry, Value};
 use crate::server::postgres::Leases;
 use crate::world::World;
 
@@ -195,7 +195,19 @@ impl World {
         let name = self.stored_name(&key);
         self.servers.iter().for_each(|server| server.borrow_mut().data.replace(&name, None));
         self.note(format!("{key} is removed"));
-        self.history.borrow_mut().room(&key).open();
-        self.history.borrow_mut().removals.push((key, self.now()));
+        self.note_removal(key);
+    }
+
+    pub fn lose_every_key(&self) {
+        let mut keys = Vec::new();
+        self.each_lock(|lock, _| keys.push(lock.key.to_owned()));
+        keys.into_iter().for_each(|key| self.note_removal(key));
+        self.servers[0].borrow_mut().data = Data::default();
+    }
+
+    fn note_removal(&self, key: String) {
+        let mut history = self.history.borrow_mut();
+        history.room(&key).open();
+        history.removals.push((key, self.now()));
     }
 }

@@ -49,6 +49,9 @@ pub struct Server {
     pub faults: Faults,
     /// An error inside a script or a statement, which no client should cause.
     pub script_error: Option<String>,
+    /// It changes when the server comes back empty, and its uptime then starts again.
+    run_id: u64,
+    started: Duration,
     /// It works on one request at a time, and has work until then.
     busy_until: Duration,
     offset: u64,
@@ -99,6 +102,8 @@ impl Server {
             view: None,
             faults: Faults::default(),
             script_error: None,
+            run_id: 0,
+            started: Duration::ZERO,
             busy_until: Duration::ZERO,
             offset: 0,
             scripts: BTreeSet::new(),
@@ -123,6 +128,22 @@ impl Server {
     pub fn forget_connections(&mut self) {
         self.scripts.clear();
         self.subscribers.clear();
+    }
+
+    pub fn start_anew(&mut self) {
+        self.run_id += 1;
+        self.started = self.elapsed;
+    }
+
+    fn info(&self) -> String {
+        let online = self.replicas.iter().filter(|replica| replica.is_connected).count();
+        let replicas = "slave:state=online,lag=0\r\n".repeat(online);
+        // Redis subtracts whole seconds.
+        let uptime = self.elapsed.as_secs() - self.started.as_secs();
+        let run_id = self.run_id;
+        format!(
+            "run_id:{run_id:040x}\r\nuptime_in_seconds:{uptime}\r\n{replicas}maxmemory_policy:noeviction\r\n"
+        )
     }
 
     /// Gives `replica` a full copy, and every write from now on.
@@ -195,13 +216,7 @@ impl Server {
             ]),
             ("ping", []) => Reply::Status("PONG"),
             ("hello", _) => Reply::Map(vec![Reply::text("proto"), Reply::Int(3)]),
-            ("info", _) => {
-                let online = self.replicas.iter().filter(|replica| replica.is_connected).count();
-                Reply::text(
-                    "slave:state=online,lag=0\r\n".repeat(online)
-                        + "maxmemory_policy:noeviction\r\n",
-                )
-            }
+            ("info", _) => Reply::text(self.info()),
             ("pubsub", [_, channel]) => Reply::Array(vec![
                 Reply::Bulk(channel.clone()),
                 Reply::Int(self.listeners(channel).count() as i64),

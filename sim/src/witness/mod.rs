@@ -2,6 +2,7 @@
 
 mod causes;
 mod delay;
+mod restart;
 
 use std::cell::{Cell, RefCell};
 use std::future::poll_fn;
@@ -119,11 +120,11 @@ impl Witness {
         if self.call.is_nested() { Vec::new() } else { self.keys.borrow().clone() }
     }
 
-    /// Whether an operator removed one of its keys lately. It may then run on, for one `ttl`.
+    /// Whether an operator or a restart removed one of its keys lately. It may then run on, for one `ttl`.
     fn was_robbed(&self) -> bool {
         let (history, keys) = (self.world.history.borrow(), self.keys.borrow());
         let since = self.world.now().saturating_sub(self.longest_lease() + ms(50));
-        history.removals.iter().any(|(key, at)| keys.contains(key) && *at >= since)
+        history.removals_since(since).iter().any(|(key, _)| keys.contains(key))
     }
 
     /// Whether a fault can excuse its failure. Rows that an operator locks must stop only their own key.
@@ -216,6 +217,7 @@ impl Witness {
             lease.token().split(':').nth(2).unwrap_or_default()
         ));
         self.granted(lease);
+        self.check_waited_for_restart(lease);
         if self.call.is_nested() {
             self.enter_nested();
         }
@@ -289,6 +291,7 @@ impl Witness {
             return reached("a body runs on after a loss");
         }
         if self.was_robbed() {
+            self.check_notices_restart(lease);
             return self.check_notices_removal();
         }
         self.check_keys(lease, "is polled");
