@@ -73,9 +73,10 @@ impl Faults {
         };
         let (client, server, end) = (client_host(c), server_host(s), now + length);
         let (link, process) = (format!("{client}-{server}"), world.state.borrow().processes[c].0);
-        let place = match fault {
+        let place: &str = match fault {
             Fault::Delay | Fault::Partition => &link,
             Fault::PauseClient | Fault::CrashClient => &client,
+            Fault::Suspend => "every client",
             Fault::LostReplies | Fault::StrayReplies | Fault::LostWakeUps => {
                 &format!("{server} {fault:?}")
             }
@@ -140,6 +141,10 @@ impl Faults {
             Fault::PauseClient => {
                 simulated_system::set_paused(process, true);
                 self.at(end, move |_, _| simulated_system::set_paused(process, false));
+            }
+            Fault::Suspend => {
+                simulated_system::suspend(length);
+                world.history.borrow_mut().suspended(now, length);
             }
             Fault::CrashClient => {
                 world.history.borrow_mut().crashed(process, now);

@@ -29,6 +29,8 @@ pub struct History {
     /// The rush's calls that ran to their end, in the second half of the storm.
     pub sales: u32,
     crashes: BTreeMap<usize, Duration>,
+    /// When the clients were suspended, and for how long.
+    suspensions: Vec<(Duration, Duration)>,
     pub has_failed_over: bool,
     /// The faults that have started so far.
     pub struck: Vec<Fault>,
@@ -183,6 +185,21 @@ impl History {
     /// The keys that have been removed or lost since then, and when.
     pub fn removals_since(&self, since: Duration) -> &[(String, Duration)] {
         &self.removals[self.removals.partition_point(|(_, at)| *at < since)..]
+    }
+
+    /// What the servers keep now ends that much sooner in simulated time.
+    pub fn suspended(&mut self, now: Duration, length: Duration) {
+        self.suspensions.push((now, length));
+        for room in self.rooms.values_mut() {
+            room.kept_until = room.kept_until.saturating_sub(length);
+            for delay in room.delays.values_mut() {
+                delay.until = delay.until.saturating_sub(length);
+            }
+        }
+    }
+
+    pub fn suspended_since(&self, since: Duration) -> Duration {
+        self.suspensions.iter().filter(|(at, _)| since < *at).map(|(_, length)| *length).sum()
     }
 
     pub fn crashed(&mut self, process: usize, now: Duration) {

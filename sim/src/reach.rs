@@ -35,6 +35,7 @@ const PATHS: &[&str] = &[
     "a body that times out keeps its key",
     "a body is polled after a restart has lost its key",
     "a client takes a lock after a restart",
+    "a suspension ends a lease",
 ];
 
 const ON_POSTGRES: &[&str] = &[

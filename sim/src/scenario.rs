@@ -35,6 +35,8 @@ pub enum Fault {
     StrayReplies,
     LostWakeUps,
     PauseClient,
+    /// Every client is suspended at once. That takes no simulated time, but the servers' clocks move on.
+    Suspend,
     PauseServer,
     /// Each statement or script keeps the server busy for a few ms more, as a slow disk does.
     SlowCommits,
@@ -162,6 +164,9 @@ impl Scenario {
         let mut faults: Vec<_> = all.into_iter().filter(is_on).collect();
         if seed % 4 == 1 && !faults.is_empty() {
             faults.push(SlowCommits);
+        }
+        if seed % 8 == 3 && !faults.is_empty() {
+            faults.push(Suspend);
         }
         let is_alone = matches!(topology, Topology::Single | Topology::Redisson) && seed % 10 != 1;
         if is_alone && rush.is_none() && matches!(seed % 15, 2 | 5) {

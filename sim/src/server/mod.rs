@@ -113,7 +113,8 @@ impl Server {
     }
 
     fn micros(&self) -> i64 {
-        EPOCH_MICROS + (self.elapsed.as_micros() as f64 * (1.0 + self.drift)) as i64
+        let elapsed = self.elapsed + simulated_system::time_suspended();
+        EPOCH_MICROS + (elapsed.as_micros() as f64 * (1.0 + self.drift)) as i64
     }
 
     pub fn now(&self) -> i64 {

@@ -22,6 +22,11 @@ fn client_of(lease: &Lease) -> &str {
 }
 
 impl Witness {
+    /// The soonest that a server ends `span`. It also counts the time for which clients were suspended.
+    fn end_of(&self, from: Duration, span: Duration) -> Duration {
+        (from + at_least(span)).saturating_sub(self.world.history.borrow().suspended_since(from))
+    }
+
     /// Its keys are its own, and stay so until the deadline that it trusts.
     pub(super) fn check_keys(&self, lease: &Lease, when: &str) {
         // A nested call can have several holds, and its callers' are checked when they are polled.
@@ -41,7 +46,7 @@ impl Witness {
     /// The servers keep the lease's keys for `span` after `from`, even if its process dies now.
     /// The allowance for a fast clock covers the whole span, also the part that has passed.
     pub fn check_kept(&self, lease: &Lease, from: Duration, span: Duration, why: &str) {
-        let promised = (from + at_least(span)).saturating_sub(self.world.now());
+        let promised = self.end_of(from, span).saturating_sub(self.world.now());
         if promised.is_zero() || self.was_robbed() {
             return;
         }
@@ -90,10 +95,11 @@ impl Witness {
     fn keep_others_out(&self, from: Duration, span: Duration) {
         let holder = self.call.inside.first().map_or(self.call.kind, |(_, kind)| *kind);
         if matches!(holder, Kind::Write | Kind::Segments(_)) && !self.was_robbed() {
+            let until = self.end_of(from, span);
             let mut history = self.world.history.borrow_mut();
             for key in self.keys.borrow().iter() {
                 let room = history.room(key);
-                room.kept_until = room.kept_until.max(from + at_least(span));
+                room.kept_until = room.kept_until.max(until);
             }
         }
     }

@@ -417,8 +417,13 @@ impl Witness {
             ErrorKind::Lost => {
                 reached("a lease is lost");
                 self.world.history.borrow_mut().losses += 1;
+                let entered = self.entered.get().map_or(now, |(at, _)| at);
+                let suspended = self.world.history.borrow().suspended_since(entered);
+                if suspended >= self.call.ttl {
+                    reached("a suspension ends a lease");
+                }
                 let may_have_expired = (self.may_have_met_a_fault() || !self.call.renew)
-                    && held_for + ms(1) >= self.call.ttl / 3;
+                    && held_for + suspended + ms(1) >= self.call.ttl / 3;
                 may_have_expired || self.call.is_nested() || self.was_robbed()
             }
             _ => false,

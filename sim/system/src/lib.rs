@@ -8,6 +8,7 @@ use std::collections::BTreeMap;
 use std::future::poll_fn;
 use std::io;
 use std::task::{Poll, Waker};
+use std::time::Duration;
 
 use tokio::runtime::Handle;
 use turmoil::net::TcpStream;
@@ -28,6 +29,7 @@ thread_local! {
     static CURRENT: Cell<RuntimeId> = const { Cell::new((0, false)) };
     static PROCESSES: RefCell<Vec<Process>> = const { RefCell::new(Vec::new()) };
     static REACHED: RefCell<BTreeMap<&'static str, u64>> = const { RefCell::new(BTreeMap::new()) };
+    static SUSPENDED: Cell<Duration> = const { Cell::new(Duration::ZERO) };
     static RANDOM: RefCell<fastrand::Rng> = const { RefCell::new(fastrand::Rng::with_seed(0)) };
 }
 
@@ -35,6 +37,7 @@ thread_local! {
 pub fn reset(seed: u64) {
     PROCESSES.take();
     REACHED.take();
+    SUSPENDED.take();
     RANDOM.set(fastrand::Rng::with_seed(seed));
 }
 
@@ -142,9 +145,15 @@ pub fn random() -> u32 {
 }
 
 pub fn unix_millis() -> u64 {
-    1_800_000_000_000 + turmoil::sim_elapsed().unwrap_or_default().as_millis() as u64
+    let elapsed = turmoil::sim_elapsed().unwrap_or_default() + time_suspended();
+    1_800_000_000_000 + elapsed.as_millis() as u64
 }
 
-pub fn time_suspended() -> std::time::Duration {
-    std::time::Duration::ZERO
+/// Every process has been suspended for this long, and its monotonic clock has not moved.
+pub fn suspend(length: Duration) {
+    SUSPENDED.set(SUSPENDED.get() + length);
+}
+
+pub fn time_suspended() -> Duration {
+    SUSPENDED.get()
 }
