@@ -174,6 +174,7 @@ impl Worker {
 
     async fn hand_over(&self, guard: Guard, span: Duration, witness: &Witness) -> Option<Guard> {
         let (lease, began) = (guard.clone(), self.world.now());
+        witness.detaching(span);
         let handle = guard.detach(span).await.inspect_err(|_| reached("a detach fails")).ok()?;
         witness.detached(&lease, began, span);
         let (first, second) = join(self.client.resume(&handle), self.client.resume(&handle)).await;

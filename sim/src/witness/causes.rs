@@ -104,10 +104,14 @@ impl Witness {
         }
     }
 
+    /// A detach first extends the lease, by `span` and twice the margin for drift.
+    pub fn detaching(&self, span: Duration) {
+        self.may_keep_keys(span.min(LONGEST_TTL).mul_f64(1.03));
+    }
+
     /// Until the handle is resumed, its keys are rightly left on the servers.
     pub fn detached(&self, lease: &Lease, from: Duration, span: Duration) {
         self.check_kept(lease, from, span, "was detached");
-        self.may_keep_keys(self.asks_to_keep());
         self.world.history.borrow_mut().detached.extend(self.keys.borrow().iter().cloned());
     }
 
