@@ -9,12 +9,15 @@ use std::pin::pin;
 use std::time::Duration;
 
 use fastrand::Rng;
-use lockattr::{Duty, Role};
+use lockattr::{Duty, Lease, Role};
 use send_wrapper::SendWrapper;
 use simulated_system::reached;
 use tokio::time::sleep;
 
+use crate::history::Delay;
 use crate::scenario::{Topology, ms};
+use crate::waits::SHORTEST_DELAY;
+use crate::witness::at_least;
 use crate::workload::Worker;
 use crate::world::{Phase, World};
 
@@ -32,13 +35,25 @@ pub struct Roles {
 }
 
 /// One piece of work, until it returns or is dropped.
-struct Stay<'a>(&'a World, u64, &'a str);
+struct Stay<'a> {
+    world: &'a World,
+    number: u64,
+    lease: &'a Lease,
+    has_returned: bool,
+}
 
 impl Drop for Stay<'_> {
     fn drop(&mut self) {
-        let mut history = self.0.history.borrow_mut();
-        history.roles.working.remove(&self.1);
-        history.room(self.2).leave(self.1);
+        let Self { world, number, lease, has_returned } = *self;
+        let left = world.time_left(lease.key(), lease.token());
+        let mut history = world.history.borrow_mut();
+        history.roles.working.remove(&number);
+        let room = history.room(lease.key());
+        room.leave(number);
+        if !has_returned && let Some(left) = left {
+            let until = world.now() + at_least(SHORTEST_DELAY.min(left));
+            room.delay(number, Delay { until, limit: 1 });
+        }
     }
 }
 
@@ -140,7 +155,9 @@ impl Worker {
             history.room(key).enter(number, 1);
             number
         };
-        let _stay = Stay(world, number, key);
+        let is_delayed = world.history.borrow_mut().room(key).is_delayed(1, world.now());
+        world.check(!is_delayed, || format!("work on {key} started within another's lock delay"));
+        let mut stay = Stay { world, number, lease, has_returned: false };
         let mut random = Rng::with_seed(simulated_system::random().into());
         let quits_at = world.now() + ms(random.u64(..12_000));
         let mut work = pin!(async {
@@ -160,6 +177,7 @@ impl Worker {
             work.as_mut().poll(cx)
         })
         .await;
+        stay.has_returned = true;
     }
 }
 

@@ -11,6 +11,9 @@ use tokio::time::Instant;
 
 use crate::scenario::ms;
 
+/// The default lock delay after no wait at all.
+pub const SHORTEST_DELAY: Duration = ms(50);
+
 pub struct Waits {
     since: Cell<Instant>,
     is_woken: Arc<AtomicBool>,
@@ -50,6 +53,6 @@ impl Waits {
 
     /// The lock delay of a call that does not set one.
     pub fn default_delay(&self) -> Duration {
-        (ms(50) + self.last() * 3).min(ms(1000))
+        (SHORTEST_DELAY + self.last() * 3).min(ms(1000))
     }
 }

@@ -13,7 +13,7 @@ use crate::call::{Call, Form, Kind};
 use crate::scenario::{LONGEST_TTL, Topology, ms};
 
 /// The least that `span` lasts on a server whose clock is fast, and rounds to milliseconds.
-pub(super) fn at_least(span: Duration) -> Duration {
+pub fn at_least(span: Duration) -> Duration {
     span.mul_f64(0.99).saturating_sub(ms(2))
 }
 

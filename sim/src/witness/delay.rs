@@ -5,8 +5,7 @@ use std::time::Duration;
 use lockattr::{Lease, LockError};
 use simulated_system::reached;
 
-use super::Witness;
-use super::causes::at_least;
+use super::{Witness, at_least};
 use crate::call::Kind;
 use crate::history::Delay;
 use crate::scenario::ms;

@@ -19,6 +19,7 @@ use crate::rings::{self, Party};
 use crate::scenario::{Fault, LONGEST_TTL, RECOVERED, STALL, Topology, ms};
 use crate::waits::Waits;
 use crate::world::{Phase, World};
+pub use causes::at_least;
 
 pub struct Witness {
     world: Rc<World>,

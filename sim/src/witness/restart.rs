@@ -6,8 +6,7 @@ use std::time::Duration;
 use lockattr::Lease;
 use simulated_system::reached;
 
-use super::Witness;
-use super::causes::at_least;
+use super::{Witness, at_least};
 use crate::scenario::ms;
 
 const NOTICED_WITHIN: Duration = ms(1000);
