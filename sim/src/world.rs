@@ -10,7 +10,7 @@ use turmoil::Sim;
 use crate::faults::Faults;
 use crate::history::{History, Summary};
 use crate::process;
-use crate::scenario::{SETTLING, Scenario, Topology, ms};
+use crate::scenario::{Fault, SETTLING, Scenario, Topology, ms};
 use crate::server::postgres::{self, Database, Instance};
 use crate::server::{self, Server, Shared, View};
 
@@ -22,6 +22,9 @@ const PROGRESS: Duration = ms(30_000);
 /// the releases in doubt have been repeated.
 const TIDYING: Duration = ms(400);
 const REPEATING: Duration = ms(4000);
+
+/// The longest that the renewal of a long lease waits on a silent connection, with the timeout that ends it.
+const SLOWEST_RENEWAL: Duration = ms(31_000);
 
 #[derive(Clone, Copy, PartialEq, PartialOrd, Debug)]
 pub enum Phase {
@@ -131,6 +134,16 @@ impl World {
         }
     }
 
+    /// For how much longer a renewal can be waiting on a connection that a fault has silenced for good.
+    fn silence_left(&self) -> Duration {
+        let history = self.history.borrow();
+        let silences = |fault: &Fault| matches!(fault, Fault::LostReplies | Fault::Partition);
+        if !history.struck.iter().any(silences) {
+            return Duration::ZERO;
+        }
+        (history.links_heal_at + SLOWEST_RENEWAL).saturating_sub(self.now())
+    }
+
     fn check_deadlocks(&self) {
         let calm_since =
             if self.scenario.faults.is_empty() { Duration::ZERO } else { self.calm_since() };
@@ -238,7 +251,7 @@ impl Run<'_> {
         let is_empty = |_: &Self| {
             processes().iter().all(|(process, _)| simulated_system::tasks_of(*process) == 1)
         };
-        let has_ended = self.step_until(REPEATING, is_empty);
+        let has_ended = self.step_until(REPEATING.max(world.silence_left()), is_empty);
         world.check(has_ended, || "a client that was dropped still has tasks".into());
     }
 }
