@@ -66,30 +66,36 @@ impl Faults {
         let (now, length) = (world.now(), ms(self.random.u64(1..longest)));
         let (c, s) =
             (self.random.usize(..world.scenario.clients), self.random.usize(..world.servers.len()));
-        let s = if world.scenario.topology == Topology::Sentinel {
-            world.state.borrow().primary
-        } else {
+        let s = if world.scenario.topology == Topology::Quorum {
             s
+        } else {
+            world.state.borrow().primary
         };
         let (client, server, end) = (client_host(c), server_host(s), now + length);
         let (link, process) = (format!("{client}-{server}"), world.state.borrow().processes[c].0);
-        let place = match fault {
+        let place: &str = match fault {
             Fault::Delay | Fault::Partition => &link,
             Fault::PauseClient | Fault::CrashClient => &client,
+            Fault::Suspend => "every client",
             Fault::LostReplies | Fault::StrayReplies | Fault::LostWakeUps => {
                 &format!("{server} {fault:?}")
             }
             Fault::PauseServer
             | Fault::SlowCommits
             | Fault::CrashServer
+            | Fault::Restart
             | Fault::Force
             | Fault::LockRows => &server,
             Fault::Failover => return self.fail_over(world, sim),
         };
+        // Clients take no lock for 2 s after a restart, and the next one must find holders again.
+        if fault == Fault::Restart && !self.take(&["restart"], end + ms(2500)) {
+            return;
+        }
         if self.taken.iter().any(|(name, _)| name == "failover") || !self.take(&[place], end) {
             return;
         }
-        world.history.borrow_mut().struck.push(fault);
+        world.history.borrow_mut().strike(fault, end);
         world.note(format!("fault: {fault:?} at {place} for {length:?}"));
         let faults = move |world: &World, change: &dyn Fn(&mut crate::server::Faults)| {
             change(&mut world.servers[s].borrow_mut().faults)
@@ -136,6 +142,10 @@ impl Faults {
                 simulated_system::set_paused(process, true);
                 self.at(end, move |_, _| simulated_system::set_paused(process, false));
             }
+            Fault::Suspend => {
+                simulated_system::suspend(length);
+                world.history.borrow_mut().suspended(now, length);
+            }
             Fault::CrashClient => {
                 world.history.borrow_mut().crashed(process, now);
                 sim.crash(&*client);
@@ -147,6 +157,15 @@ impl Faults {
                 }
                 sim.crash(&*server);
                 self.at(end, move |_, sim| sim.bounce(server));
+            }
+            Fault::Restart => {
+                world.lose_every_key();
+                world.history.borrow_mut().outage = Some(now..end);
+                sim.crash(&*server);
+                self.at(end, move |world, sim| {
+                    world.servers[s].borrow_mut().start_anew();
+                    sim.bounce(server);
+                });
             }
             Fault::Force => world.remove_a_lock(&mut self.random),
             Fault::LockRows => {

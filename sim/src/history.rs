@@ -29,10 +29,18 @@ pub struct History {
     /// The rush's calls that ran to their end, in the second half of the storm.
     pub sales: u32,
     crashes: BTreeMap<usize, Duration>,
+    /// When the clients were suspended, and for how long.
+    suspensions: Vec<(Duration, Duration)>,
     pub has_failed_over: bool,
     /// The faults that have started so far.
     pub struck: Vec<Fault>,
-    /// Keys that an operator removed, and when.
+    /// The end of the last fault that can keep a client from hearing its server.
+    pub links_heal_at: Duration,
+    /// When the server was down, before it last came back empty.
+    pub outage: Option<Range<Duration>>,
+    /// When each process first had a lock, by which time it knew its server.
+    pub first_entries: BTreeMap<usize, Duration>,
+    /// Keys that an operator removed or a restart lost, and when.
     pub removals: Vec<(String, Duration)>,
     /// Keys whose rows an operator has locked. An empty one stands for all.
     pub blocked: BTreeSet<String>,
@@ -45,7 +53,7 @@ pub struct History {
     pub running: BTreeMap<u64, (usize, Rc<Call>)>,
     /// Keys whose handle has not been resumed.
     pub detached: BTreeSet<String>,
-    /// When the last `min_hold`, cooldown or handle ends.
+    /// When the last `min_hold`, cooldown, lock delay or handle ends.
     pub all_kept_until: Duration,
     pub rings: Rings,
     pub roles: Roles,
@@ -62,8 +70,18 @@ pub struct Room {
     pub fence: (i64, u64),
     /// Until when `min_hold` or a cooldown keeps others out.
     pub kept_until: Duration,
+    /// The lock delays that keep a place in it, each by the call that had the hold.
+    delays: BTreeMap<u64, Delay>,
+    /// After this, no call that has ended has a reason to keep it.
+    pub may_be_kept_until: Duration,
     /// The token of the last batched turn, when its run began, and its turns so far.
     pub run: (String, Duration, u32),
+}
+
+#[derive(Clone, Copy)]
+pub struct Delay {
+    pub until: Duration,
+    pub limit: usize,
 }
 
 struct Guest {
@@ -91,6 +109,23 @@ impl Room {
             *least = limit.min(*least);
             (others.len() >= *least).then_some(later.call)
         })
+    }
+
+    pub fn delay(&mut self, holder: u64, delay: Delay) {
+        let longest = self.delays.entry(holder).or_insert(delay);
+        longest.until = longest.until.max(delay.until);
+    }
+
+    /// Whether lock delays leave no place for a call with this limit.
+    pub fn is_delayed(&mut self, limit: usize, now: Duration) -> bool {
+        self.delays.retain(|_, delay| now < delay.until);
+        self.delays.len() >= self.delays.values().map(|delay| delay.limit).fold(limit, usize::min)
+    }
+
+    /// The servers have lost the key, so nothing keeps others out.
+    pub fn open(&mut self) {
+        self.kept_until = Duration::ZERO;
+        self.delays.clear();
     }
 
     pub fn leave(&mut self, call: u64) {
@@ -137,6 +172,34 @@ impl History {
 
     pub fn has_failed(&self) -> bool {
         self.failure.is_some()
+    }
+
+    pub fn strike(&mut self, fault: Fault, end: Duration) {
+        self.struck.push(fault);
+        if !matches!(fault, Fault::Restart | Fault::Force | Fault::LostWakeUps | Fault::CrashClient)
+        {
+            self.links_heal_at = self.links_heal_at.max(end);
+        }
+    }
+
+    /// The keys that have been removed or lost since then, and when.
+    pub fn removals_since(&self, since: Duration) -> &[(String, Duration)] {
+        &self.removals[self.removals.partition_point(|(_, at)| *at < since)..]
+    }
+
+    /// What the servers keep now ends that much sooner in simulated time.
+    pub fn suspended(&mut self, now: Duration, length: Duration) {
+        self.suspensions.push((now, length));
+        for room in self.rooms.values_mut() {
+            room.kept_until = room.kept_until.saturating_sub(length);
+            for delay in room.delays.values_mut() {
+                delay.until = delay.until.saturating_sub(length);
+            }
+        }
+    }
+
+    pub fn suspended_since(&self, since: Duration) -> Duration {
+        self.suspensions.iter().filter(|(at, _)| since < *at).map(|(_, length)| *length).sum()
     }
 
     pub fn crashed(&mut self, process: usize, now: Duration) {

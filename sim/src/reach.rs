@@ -30,6 +30,12 @@ const PATHS: &[&str] = &[
     "a drain waits for a body",
     "a shard is wanted elsewhere",
     "roles are filled and even",
+    "a grant waits for a single server's replica",
+    "a body that is dropped keeps its key",
+    "a body that times out keeps its key",
+    "a body is polled after a restart has lost its key",
+    "a client takes a lock after a restart",
+    "a suspension ends a lease",
 ];
 
 const ON_POSTGRES: &[&str] = &[

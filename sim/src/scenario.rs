@@ -35,12 +35,16 @@ pub enum Fault {
     StrayReplies,
     LostWakeUps,
     PauseClient,
+    /// Every client is suspended at once. That takes no simulated time, but the servers' clocks move on.
+    Suspend,
     PauseServer,
     /// Each statement or script keeps the server busy for a few ms more, as a slow disk does.
     SlowCommits,
     CrashClient,
     /// On a quorum, a second server also forgets the locks that a majority keeps without it.
     CrashServer,
+    /// A single Redis is killed, and comes back empty.
+    Restart,
     /// The primary crashes, or is cut off with one sentinel and one client, or a replica crashes.
     Failover,
     /// An operator removes a lock. On PostgreSQL it deletes the key's rows from any one table.
@@ -161,6 +165,16 @@ impl Scenario {
         if seed % 4 == 1 && !faults.is_empty() {
             faults.push(SlowCommits);
         }
+        if seed % 8 == 3 && !faults.is_empty() {
+            faults.push(Suspend);
+        }
+        let is_alone = matches!(topology, Topology::Single | Topology::Redisson) && seed % 10 != 1;
+        if is_alone && rush.is_none() && matches!(seed % 15, 2 | 5) {
+            // Holders answer for how soon they notice only while their links are healthy.
+            faults = vec![Restart];
+        } else if is_alone && faults.contains(&CrashServer) {
+            faults.push(Restart);
+        }
         let scenario = Self {
             seed,
             has_stall: false,
@@ -193,6 +207,24 @@ impl Scenario {
         }
         let (faults, storm) = (vec![PauseServer], RECOVERED + ms(1500));
         Self { has_stall: true, workers: 0, crossers: 0, faults, storm, ..scenario }
+    }
+
+    /// The single server has a replica, of which the clients' URL says nothing.
+    pub fn has_replica(&self) -> bool {
+        self.topology == Topology::Single && self.seed % 10 == 1 && self.reads_info()
+    }
+
+    /// A client that speaks RESP2 to one address takes it for a proxy, and does not send `INFO`.
+    pub fn reads_info(&self) -> bool {
+        !self.is_deaf
+    }
+
+    /// What the library puts before each key by default.
+    pub fn prefix(&self) -> &'static str {
+        match self.topology {
+            Topology::Redisson | Topology::Postgres => "",
+            _ => "lock:",
+        }
     }
 
     pub fn has_queue(&self) -> bool {

@@ -10,7 +10,7 @@ use turmoil::Sim;
 use crate::faults::Faults;
 use crate::history::{History, Summary};
 use crate::process;
-use crate::scenario::{SETTLING, Scenario, Topology, ms};
+use crate::scenario::{Fault, SETTLING, Scenario, Topology, ms};
 use crate::server::postgres::{self, Database, Instance};
 use crate::server::{self, Server, Shared, View};
 
@@ -22,6 +22,9 @@ const PROGRESS: Duration = ms(30_000);
 /// the releases in doubt have been repeated.
 const TIDYING: Duration = ms(400);
 const REPEATING: Duration = ms(4000);
+
+/// The longest that the renewal of a long lease waits on a silent connection, with the timeout that ends it.
+const SLOWEST_RENEWAL: Duration = ms(31_000);
 
 #[derive(Clone, Copy, PartialEq, PartialOrd, Debug)]
 pub enum Phase {
@@ -68,12 +71,14 @@ pub fn client_host(index: usize) -> String {
 impl World {
     fn new(scenario: Scenario, random: &mut Rng) -> Rc<Self> {
         let is_sentinel = scenario.topology == Topology::Sentinel;
-        let count = if is_sentinel || scenario.topology == Topology::Quorum { 3 } else { 1 };
+        let is_quorum = scenario.topology == Topology::Quorum;
+        let replicas = if is_sentinel { 2 } else { usize::from(scenario.has_replica()) };
+        let count = if is_quorum { 3 } else { 1 + replicas };
         // Replicas copy expiries as times of day, so a set of them has one clock.
         let drift = |random: &mut Rng| scenario.drift * if random.bool() { 1.0 } else { -1.0 };
         let shared = drift(random);
         let servers: Vec<_> = (0..count)
-            .map(|_| Server::new(random.u64(..), if is_sentinel { shared } else { drift(random) }))
+            .map(|_| Server::new(random.u64(..), if replicas > 0 { shared } else { drift(random) }))
             .collect();
         servers.iter().for_each(|server| server.borrow_mut().is_sharded = scenario.is_sharded);
         let sentinels: Vec<_> =
@@ -86,9 +91,9 @@ impl World {
                 primary: (server_host(0), true),
                 replicas: (1..3).map(|replica| (server_host(replica), true, true)).collect(),
             });
-            if index > 0 {
-                servers[0].borrow_mut().adopt(index, &mut servers[index].borrow_mut());
-            }
+        }
+        for index in 1..=replicas {
+            servers[0].borrow_mut().adopt(index, &mut servers[index].borrow_mut());
         }
         let state = State {
             now: Duration::ZERO,
@@ -127,6 +132,16 @@ impl World {
             let complaint = complaint();
             self.history.borrow_mut().fail(self.now(), complaint);
         }
+    }
+
+    /// For how much longer a renewal can be waiting on a connection that a fault has silenced for good.
+    fn silence_left(&self) -> Duration {
+        let history = self.history.borrow();
+        let silences = |fault: &Fault| matches!(fault, Fault::LostReplies | Fault::Partition);
+        if !history.struck.iter().any(silences) {
+            return Duration::ZERO;
+        }
+        (history.links_heal_at + SLOWEST_RENEWAL).saturating_sub(self.now())
     }
 
     fn check_deadlocks(&self) {
@@ -236,7 +251,7 @@ impl Run<'_> {
         let is_empty = |_: &Self| {
             processes().iter().all(|(process, _)| simulated_system::tasks_of(*process) == 1)
         };
-        let has_ended = self.step_until(REPEATING, is_empty);
+        let has_ended = self.step_until(REPEATING.max(world.silence_left()), is_empty);
         world.check(has_ended, || "a client that was dropped still has tasks".into());
     }
 }

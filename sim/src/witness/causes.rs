@@ -9,11 +9,11 @@ use lockattr::{Lease, LockError};
 use simulated_system::reached;
 
 use super::Witness;
-use crate::call::{Body, Call, Form, Kind};
+use crate::call::{Call, Form, Kind};
 use crate::scenario::{LONGEST_TTL, Topology, ms};
 
 /// The least that `span` lasts on a server whose clock is fast, and rounds to milliseconds.
-fn at_least(span: Duration) -> Duration {
+pub fn at_least(span: Duration) -> Duration {
     span.mul_f64(0.99).saturating_sub(ms(2))
 }
 
@@ -22,6 +22,11 @@ fn client_of(lease: &Lease) -> &str {
 }
 
 impl Witness {
+    /// The soonest that a server ends `span`. It also counts the time for which clients were suspended.
+    fn end_of(&self, from: Duration, span: Duration) -> Duration {
+        (from + at_least(span)).saturating_sub(self.world.history.borrow().suspended_since(from))
+    }
+
     /// Its keys are its own, and stay so until the deadline that it trusts.
     pub(super) fn check_keys(&self, lease: &Lease, when: &str) {
         // A nested call can have several holds, and its callers' are checked when they are polled.
@@ -41,7 +46,7 @@ impl Witness {
     /// The servers keep the lease's keys for `span` after `from`, even if its process dies now.
     /// The allowance for a fast clock covers the whole span, also the part that has passed.
     pub fn check_kept(&self, lease: &Lease, from: Duration, span: Duration, why: &str) {
-        let promised = (from + at_least(span)).saturating_sub(self.world.now());
+        let promised = self.end_of(from, span).saturating_sub(self.world.now());
         if promised.is_zero() || self.was_robbed() {
             return;
         }
@@ -68,30 +73,40 @@ impl Witness {
         }
     }
 
-    /// A fault can lose the release that starts a cooldown, and the key then ends with its lease.
     pub(super) fn cool_down(&self, lease: &Lease) {
-        if !self.call.cooldown.is_zero() && self.call.body != Body::Fail && lease.is_held() {
-            let is_sure = self.is_calm && self.call.renew && !self.call.is_nested();
-            let left = self
-                .keys
-                .borrow()
-                .iter()
-                .map(|key| self.world.time_left(key, client_of(lease)))
-                .min();
-            let bound = if is_sure { Duration::MAX } else { left.flatten().unwrap_or_default() };
-            self.keep_others_out(self.world.now(), self.call.cooldown.min(bound));
+        if !self.call.cooldown.is_zero() && !self.call.fails() && lease.is_held() {
+            self.keep_others_out(
+                self.world.now(),
+                self.call.cooldown.min(self.can_keep_for(lease)),
+            );
         }
+    }
+
+    /// A fault can lose the release that asks to keep a key, and the key then ends with its lease.
+    pub(super) fn can_keep_for(&self, lease: &Lease) -> Duration {
+        if self.is_calm && self.call.renew && !self.call.is_nested() && lease.is_held() {
+            return Duration::MAX;
+        }
+        let keys = self.keys.borrow();
+        let left = keys.iter().map(|key| self.world.time_left(key, client_of(lease))).min();
+        left.flatten().unwrap_or_default()
     }
 
     fn keep_others_out(&self, from: Duration, span: Duration) {
         let holder = self.call.inside.first().map_or(self.call.kind, |(_, kind)| *kind);
         if matches!(holder, Kind::Write | Kind::Segments(_)) && !self.was_robbed() {
+            let until = self.end_of(from, span);
             let mut history = self.world.history.borrow_mut();
             for key in self.keys.borrow().iter() {
                 let room = history.room(key);
-                room.kept_until = room.kept_until.max(from + at_least(span));
+                room.kept_until = room.kept_until.max(until);
             }
         }
+    }
+
+    /// A detach first extends the lease, by `span` and twice the margin for drift.
+    pub fn detaching(&self, span: Duration) {
+        self.may_keep_keys(span.min(LONGEST_TTL).mul_f64(1.03));
     }
 
     /// Until the handle is resumed, its keys are rightly left on the servers.
@@ -116,7 +131,7 @@ impl Witness {
 
     /// A proof names every key of the lease, inherited ones too.
     pub fn proved(&self, proof: Result<String, LockError>) {
-        let Ok(proof) = proof else { return };
+        let Ok(proof) = proof.inspect_err(|error| self.lease_failed(error)) else { return };
         reached("a lease is proved");
         let keys =
             if self.call.is_nested() { self.call.keys.clone() } else { self.keys.borrow().clone() };

@@ -1,6 +1,8 @@
 //! Watches one call, and holds it to the numbered guarantees in docs/guarantees.md.
 
 mod causes;
+mod delay;
+mod restart;
 
 use std::cell::{Cell, RefCell};
 use std::future::poll_fn;
@@ -11,11 +13,13 @@ use std::time::Duration;
 use lockattr::{ErrorKind, Lease, LockError};
 use simulated_system::reached;
 
-use crate::call::{Body, Call, Failure, Form, Kind, OnLost};
+use crate::call::{Call, Failure, Form, Kind, OnLost};
 use crate::process::{SALE, STEADY};
 use crate::rings::{self, Party};
 use crate::scenario::{Fault, LONGEST_TTL, RECOVERED, STALL, Topology, ms};
+use crate::waits::Waits;
 use crate::world::{Phase, World};
+pub use causes::at_least;
 
 pub struct Witness {
     world: Rc<World>,
@@ -33,7 +37,11 @@ pub struct Witness {
 }
 
 /// The body's time in its rooms.
-struct Stay<'a>(&'a Witness, &'a Lease);
+struct Stay<'a> {
+    witness: &'a Witness,
+    lease: &'a Lease,
+    waits: Waits,
+}
 
 impl Witness {
     pub fn begin(world: &Rc<World>, process: usize, call: &Rc<Call>) -> Self {
@@ -94,11 +102,18 @@ impl Witness {
     }
 
     fn limit(&self) -> usize {
-        match self.call.kind {
-            Kind::Read => usize::MAX,
-            Kind::Permits(permits) => permits as usize,
-            _ => 1,
-        }
+        self.call.kind.limit()
+    }
+
+    fn held_for(&self) -> Duration {
+        self.entered.get().map_or(Duration::ZERO, |(at, _)| self.world.now() - at)
+    }
+
+    /// The longest for which its options keep a key after its end, apart from the lock delay.
+    fn asks_to_keep(&self) -> Duration {
+        let detached = if let Form::Resumed(span) = self.call.form { span } else { Duration::ZERO };
+        // A longer handle is on a private key, which is accounted for by its name.
+        self.call.min_hold.max(self.call.cooldown).max(detached.min(LONGEST_TTL))
     }
 
     /// A nested call has none: its caller is in them.
@@ -106,11 +121,11 @@ impl Witness {
         if self.call.is_nested() { Vec::new() } else { self.keys.borrow().clone() }
     }
 
-    /// Whether an operator removed one of its keys lately. It may then run on, for one `ttl`.
+    /// Whether an operator or a restart removed one of its keys lately. It may then run on, for one `ttl`.
     fn was_robbed(&self) -> bool {
         let (history, keys) = (self.world.history.borrow(), self.keys.borrow());
         let since = self.world.now().saturating_sub(self.longest_lease() + ms(50));
-        history.removals.iter().any(|(key, at)| keys.contains(key) && *at >= since)
+        history.removals_since(since).iter().any(|(key, _)| keys.contains(key))
     }
 
     /// Whether a fault can excuse its failure. Rows that an operator locks must stop only their own key.
@@ -141,11 +156,11 @@ impl Witness {
     /// Runs `work` as the call's body.
     pub async fn watch(&self, lease: &Lease, work: impl Future<Output = ()>) {
         self.enter(lease);
-        let _stay = Stay(self, lease);
+        let stay = Stay { witness: self, lease, waits: Waits::start() };
         let mut work = pin!(work);
         poll_fn(|cx| {
             self.polled(lease);
-            work.as_mut().poll(cx)
+            stay.waits.poll(work.as_mut(), cx)
         })
         .await;
         self.has_finished.set(true);
@@ -193,6 +208,9 @@ impl Witness {
 
     fn enter(&self, lease: &Lease) {
         let (world, now) = (&self.world, self.world.now());
+        if world.scenario.has_replica() {
+            reached("a grant waits for a single server's replica");
+        }
         world.note(format!(
             "#{} enters {} as {}",
             self.id,
@@ -200,6 +218,7 @@ impl Witness {
             lease.token().split(':').nth(2).unwrap_or_default()
         ));
         self.granted(lease);
+        self.check_waited_for_restart(lease);
         if self.call.is_nested() {
             self.enter_nested();
         }
@@ -225,6 +244,8 @@ impl Witness {
             self.check(kept_until <= now, || {
                 format!("entered {name} within another's `min_hold` or `cooldown`")
             });
+            let is_delayed = world.history.borrow_mut().room(&name).is_delayed(self.limit(), now);
+            self.check(!is_delayed, || format!("entered {name} within another's lock delay"));
             let passed = self.is_in_order().then(|| self.passed(&name)).flatten();
             self.check(passed.is_none(), || format!("entered {name} ahead of {passed:?}"));
         }
@@ -266,12 +287,12 @@ impl Witness {
 
     /// Guarantees 1, 2 and 6: whenever the body runs, its keys are its own.
     fn polled(&self, lease: &Lease) {
-        let held_for = self.entered.get().map_or(Duration::ZERO, |(at, _)| self.world.now() - at);
-        self.check(held_for <= self.call.max_hold, || "was polled after `max_hold`".into());
+        self.check(self.held_for() <= self.call.max_hold, || "was polled after `max_hold`".into());
         if self.call.on_lost != OnLost::Cancel && !self.call.is_guarded() && !lease.is_held() {
             return reached("a body runs on after a loss");
         }
         if self.was_robbed() {
+            self.check_notices_restart(lease);
             return self.check_notices_removal();
         }
         self.check_keys(lease, "is polled");
@@ -302,6 +323,7 @@ impl Witness {
     }
 
     pub fn fenced(&self, lease: &Lease, fence: Result<i64, LockError>) {
+        let fence = fence.inspect_err(|error| self.lease_failed(error));
         let (Ok(fence), Some((_, number))) = (fence, self.entered.get()) else { return };
         self.world.note(format!("#{} draws {fence} for {}", self.id, lease.key()));
         for name in self.rooms().iter().filter(|_| self.limit() == 1 && !self.was_robbed()) {
@@ -315,6 +337,20 @@ impl Witness {
         }
     }
 
+    /// A retry is safe only if no body of the call tree has started.
+    fn check_retryable(&self, error: &LockError) {
+        let is_in_a_body = self.call.is_nested() || self.call.under.is_some();
+        let may_pass = matches!(error.kind(), ErrorKind::Busy | ErrorKind::Unavailable);
+        self.check(error.is_retryable() == (may_pass && !is_in_a_body), || {
+            format!("has `is_retryable()` wrong for {error:?}")
+        });
+    }
+
+    /// For the error of `fence`, `proof` or `extend`, which a body that has started calls.
+    pub fn lease_failed(&self, error: &LockError) {
+        self.check(!error.is_retryable(), || format!("may retry after {error:?} from its lease"));
+    }
+
     /// `None` for a call that is being dropped.
     pub fn end(&self, outcome: Option<Result<(), Failure>>) {
         self.world.note(format!("#{} of process {} ends: {outcome:?}", self.id, self.process));
@@ -323,7 +359,7 @@ impl Witness {
             reached("a waiter goes unpolled");
         }
         // Guarantee 5.
-        let has_own_error = self.has_finished.get() && self.call.body == Body::Fail;
+        let has_own_error = self.has_finished.get() && self.call.fails();
         let Some(outcome) = outcome else { return };
         self.check(has_own_error == matches!(outcome, Err(Failure::Own)), || {
             "had its body's error replaced".into()
@@ -337,8 +373,10 @@ impl Witness {
             }
         }
         let Err(Failure::Lock(error)) = outcome else { return };
-        let held_for = self.entered.get().map_or(Duration::ZERO, |(at, _)| now - at);
+        let held_for = self.held_for();
         self.check_refusal(&error);
+        self.check_kept_no_longer(&error);
+        self.check_retryable(&error);
         let is_right = match error.kind() {
             ErrorKind::Busy if error.cycle().is_some() => {
                 reached("a deadlock is broken");
@@ -366,8 +404,11 @@ impl Witness {
                     && (nap >= self.call.wait || error.to_string().contains("grant took"));
                 // `wait` includes I/O, and a free key with `min_hold` can take four round trips.
                 // With replicas one batch is in flight at a time, so each trip may first wait for another.
-                let trips = if self.world.scenario.topology == Topology::Sentinel { 8 } else { 4 };
-                let shortest = (self.world.scenario.latency + ms(1)) * 2 * trips;
+                let scenario = &self.world.scenario;
+                let has_replicas =
+                    scenario.topology == Topology::Sentinel || scenario.has_replica();
+                let trips = if has_replicas { 8 } else { 4 };
+                let shortest = (scenario.latency + ms(1)) * 2 * trips;
                 let had_no_time = (ms(1)..=shortest).contains(&self.call.wait);
                 !has_entered && (self.may_have_met_a_fault() || overslept || had_no_time)
             }
@@ -377,8 +418,13 @@ impl Witness {
             ErrorKind::Lost => {
                 reached("a lease is lost");
                 self.world.history.borrow_mut().losses += 1;
+                let entered = self.entered.get().map_or(now, |(at, _)| at);
+                let suspended = self.world.history.borrow().suspended_since(entered);
+                if suspended >= self.call.ttl {
+                    reached("a suspension ends a lease");
+                }
                 let may_have_expired = (self.may_have_met_a_fault() || !self.call.renew)
-                    && held_for + ms(1) >= self.call.ttl / 3;
+                    && held_for + suspended + ms(1) >= self.call.ttl / 3;
                 may_have_expired || self.call.is_nested() || self.was_robbed()
             }
             _ => false,
@@ -390,7 +436,7 @@ impl Witness {
 /// Guarantee 4: the body is dropped before the release.
 impl Drop for Stay<'_> {
     fn drop(&mut self) {
-        let Self(witness, lease) = self;
+        let Self { witness, lease, waits } = self;
         let is_alive = witness.world.history.borrow().crash_of(witness.process).is_none();
         if is_alive
             && witness.world.phase() < Phase::Ending
@@ -400,6 +446,11 @@ impl Drop for Stay<'_> {
             witness.check_keys(lease, "is dropped");
             let may_stop = witness.has_finished.get() || witness.call.form != Form::Finishing;
             witness.check(may_stop, || "was stopped with its caller".into());
+        }
+        if is_alive && witness.world.phase() < Phase::Ending {
+            let delay = witness.lock_delay(waits);
+            witness.start_delay(lease, delay);
+            witness.may_keep_keys(delay.max(witness.asks_to_keep()));
         }
         let mut history = witness.world.history.borrow_mut();
         history.running.remove(&witness.id);
@@ -411,12 +462,9 @@ impl Drop for Stay<'_> {
 
 impl Drop for Witness {
     fn drop(&mut self) {
+        self.may_keep_keys(self.asks_to_keep());
         let mut history = self.world.history.borrow_mut();
         history.open.remove(&self.id);
-        let detached = if let Form::Resumed(span) = self.call.form { span } else { Duration::ZERO };
-        // A longer handle is on a private key, which is accounted for by its name.
-        let kept = self.call.min_hold.max(self.call.cooldown).max(detached.min(LONGEST_TTL));
-        history.all_kept_until = history.all_kept_until.max(self.world.now() + kept);
         history.rings.end(self.id);
         if let Some(room) = history.rooms.get_mut(&self.call.keys[0]) {
             room.waiting.remove(&self.id);
