@@ -130,7 +130,10 @@ impl Locker {
     pub async fn open(index: usize, urls: &[String]) -> Result<Self> {
         let release = "if redis.call('get', KEYS[1]) == ARGV[1] then return redis.call('del', KEYS[1]) end return 0";
         let (url, mut rslock) = (&urls[0], rslock::LockManager::new(urls.to_vec()));
-        let client = if urls.len() > 1 { Client::quorum(urls)? } else { Client::open(url)? };
+        let builder =
+            if urls.len() > 1 { Client::quorum_builder(urls) } else { Client::builder(url) };
+        // The last release has no prefix, and shares the server.
+        let client = builder.prefix("").build()?;
         Ok(match index {
             0 => Self::Lockattr(client),
             1 => Self::LockattrBatched(client),
