@@ -2,7 +2,6 @@
 //! have a process to themselves, and run one at a time.
 
 use futures_util::future::try_join_all;
-use lockattr::Client;
 use lockattr_tests::{Deployment, Postgres, Racy, Topology, eventually, ms, soon, unprefixed};
 
 static ALONE: tokio::sync::Mutex<()> = tokio::sync::Mutex::const_new(());

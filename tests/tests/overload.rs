@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use futures_util::FutureExt;
 use futures_util::future::{join_all, try_join_all};
-use lockattr::{Client, ErrorKind, Guard, Lock};
+use lockattr::{ErrorKind, Guard, Lock};
 use lockattr_tests::{
     Deployment, Metronome, Racy, Server, Topology, eventually, has_waiters, kind, ms, offer,
     proxied, soon, unprefixed,

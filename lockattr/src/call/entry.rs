@@ -149,15 +149,22 @@ impl Locked {
 
     /// Starts the cooldown after a success, or any lock delay that is due.
     pub(super) fn body_ended<T>(&mut self, result: &Result<T>, is_error: impl FnOnce(&T) -> bool) {
-        let span = match result.as_ref().map(is_error) {
+        let delay = match result.as_ref().map(is_error) {
             Ok(false) => {
                 self.delay.succeeded();
-                Duration::from_millis(self.cooldown_ms.into())
+                return self.keep_keys(Duration::from_millis(self.cooldown_ms.into()));
             }
             Ok(true) => self.delay.failed(),
             Err(_) => self.delay.stopped(),
         };
-        self.keep_keys(span);
+        self.start_delay(delay);
+    }
+
+    fn start_delay(&self, delay: Duration) {
+        if !delay.is_zero() {
+            self.keep_keys(delay);
+            self.frame.delay_siblings(delay);
+        }
     }
 
     /// Keeps others out of this call's keys for `span` from now, the inherited ones too.
@@ -183,7 +190,7 @@ impl Locked {
 impl Drop for Locked {
     fn drop(&mut self) {
         let delay = self.delay.stopped();
-        self.keep_keys(delay);
+        self.start_delay(delay);
     }
 }
 

@@ -19,6 +19,8 @@ use crate::types::time::timeout_at;
 pub(super) struct Gate {
     /// In order of arrival.
     visitors: Mutex<BTreeMap<u64, Visitor>>,
+    /// The end of the lock delay of a call that has left.
+    closed_until: Mutex<Option<Instant>>,
     left: Notify,
 }
 
@@ -58,8 +60,20 @@ impl Gate {
                 return visit;
             }
             visit.has_waited = true;
-            timeout_at(Some(Instant::now() + LOOK_AGAIN), env::shielded(left)).await;
+            let next_look = self.reopens_at().unwrap_or(Instant::now() + LOOK_AGAIN);
+            let next_look = next_look.min(Instant::now() + LOOK_AGAIN);
+            timeout_at(Some(next_look), env::shielded(left)).await;
         }
+    }
+
+    pub(super) fn close_until(&self, until: Instant) {
+        let mut closed_until = locked(&self.closed_until);
+        *closed_until = closed_until.max(Some(until));
+    }
+
+    /// `None` if it is open.
+    fn reopens_at(&self) -> Option<Instant> {
+        locked(&self.closed_until).filter(|until| Instant::now() < *until)
     }
 
     fn try_to_enter(&self, own: u64, reads: bool, caller: Option<u64>) -> bool {
@@ -69,6 +83,7 @@ impl Gate {
             Stage::Inside => true,
             Stage::Waiting(polled) => number < own && caller.is_none() && now < polled + UNPOLLED,
         });
+        let is_blocked = is_blocked || self.reopens_at().is_some();
         let stage = if is_blocked { Stage::Waiting(now) } else { Stage::Inside };
         visitors.insert(own, Visitor { reads, stage });
         !is_blocked

@@ -7,6 +7,7 @@
 
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex, OnceLock};
+use std::time::Duration;
 
 use tokio::task;
 use tokio::time::Instant;
@@ -83,6 +84,13 @@ impl Frame {
     /// The keys that it inherits, and the lease of each.
     pub(super) fn inherited(&self) -> impl Iterator<Item = (&Key, &Lease)> {
         self.shares.iter().map(|share| (&share.key, &share.lease))
+    }
+
+    /// Keeps the calls beside it out of the keys that it inherits, for `span` from now.
+    pub(super) fn delay_siblings(&self, span: Duration) {
+        for visit in self.shares.iter().flat_map(|share| &share.visits) {
+            visit.gate().close_until(Instant::now() + span);
+        }
     }
 
     /// Makes `future`, which is to be a task of its own, a call inside `frame`.

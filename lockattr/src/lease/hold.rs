@@ -1,8 +1,10 @@
 //! One hold: its state, and the requests that extend it.
 
+use std::future::poll_fn;
 use std::mem::ManuallyDrop;
 use std::pin::pin;
 use std::sync::{Arc, Mutex, OnceLock};
+use std::task::Poll;
 use std::time::Duration;
 
 use futures_util::FutureExt;
@@ -184,10 +186,19 @@ impl Hold {
     pub(crate) async fn until_fails(&self, check: Check) {
         loop {
             let changed = pin!(self.changed.notified());
+            let suspended = env::time_suspended();
             let Ok(deadline) = self.step_if(check, |state, _, _| state.next_deadline()) else {
                 return;
             };
-            timeout_at(deadline, env::shielded(changed)).await;
+            let mut alarm = pin!(timeout_at(deadline, env::shielded(changed)));
+            // A suspension brings the deadline nearer, and the timer does not know.
+            poll_fn(|cx| {
+                if env::time_suspended() > suspended {
+                    return Poll::Ready(None);
+                }
+                alarm.as_mut().poll(cx)
+            })
+            .await;
         }
     }
 

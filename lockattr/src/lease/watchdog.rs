@@ -3,7 +3,7 @@
 //! A short hold costs that task nothing: it is woken only for a lease that is due before it would
 //! wake anyway.
 //!
-//! After a *disruption*, when the server may have lost keys, every hold is due at once. So one that is
+//! After a *disruption*, when the server may have lost keys or this machine has been suspended, every hold is due at once. So one that is
 //! not renewed is booked too, for its end.
 
 use std::collections::BTreeMap;
@@ -18,13 +18,16 @@ use tokio::time::Instant;
 use super::hold::Hold;
 use super::outliving::Outliving;
 use crate::backend::Backend;
-use crate::env::Process;
+use crate::env::{self, Process};
 use crate::types::key::Prefix;
 use crate::types::locked;
 use crate::types::time::{earliest, timeout_at};
 
 /// How many renewals start before the connections get to run. It fills one statement on PostgreSQL.
 const BURST: usize = 512;
+
+/// Timers stand still while the machine is suspended, so the task looks for a suspension this often.
+const LONGEST_SLEEP: Duration = Duration::from_secs(1);
 
 pub(crate) struct Watchdog {
     backend: Arc<dyn Backend>,
@@ -185,7 +188,12 @@ impl Drop for Watchdog {
 
 /// It ends with the client.
 async fn watch(watchdog: Weak<Watchdog>, sooner: Arc<Notify>, disrupted: Arc<Notify>) {
+    let mut suspended = env::time_suspended();
     while let Some(next) = watchdog.upgrade().map(|watchdog| watchdog.start_due()) {
+        if std::mem::replace(&mut suspended, env::time_suspended()) < suspended {
+            disrupted.notify_one();
+        }
+        let next = next.map(|next| next.min(Instant::now() + LONGEST_SLEEP));
         tokio::task::yield_now().await;
         let is_early = next.is_none_or(|next| Instant::now() < next);
         tokio::select! {

@@ -153,3 +153,14 @@ fn a_blocking_body_is_one_wait() {
     time_out(&client).unwrap_err();
     assert_eq!(kind(client.lock("k").wait(ms(0)).acquire_blocking()), ErrorKind::Busy);
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_nested_call_waits_out_the_delay_of_the_one_before() {
+    let client = Client::in_memory();
+    let body = async {
+        cancel(client.lock("k"), ms(100)).await;
+        let cancelled = tokio::time::Instant::now();
+        client.lock("k").run(async { cancelled.elapsed() }).await.unwrap()
+    };
+    assert_eq!(client.lock("k").run(body).await.unwrap(), ms(350));
+}

@@ -174,3 +174,18 @@ async fn only_a_failure_before_any_body_is_retryable() {
     ];
     assert_eq!(later.map(verdict), [(ErrorKind::Unavailable, false); 5]);
 }
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_server_that_is_busy_at_the_dial_is_still_found_to_evict() {
+    let server = Server::with("maxmemory 100mb\nmaxmemory-policy volatile-lru\nlua-time-limit 1");
+    let mut connection = server.connect().unwrap();
+    let spin = std::thread::spawn(move || {
+        redis::cmd("EVAL").arg("while true do end").arg(0).exec(&mut connection).unwrap_err()
+    });
+    lockattr_tests::until("it is busy", || server.try_query::<String>(&["INFO"]).is_err());
+    let client = server.client();
+    assert_eq!(kind(client.lock("k").wait(ms(0)).acquire().await), ErrorKind::Unavailable);
+    server.run(&["SCRIPT", "KILL"]);
+    spin.join().unwrap();
+    assert_eq!(kind(client.lock("k").acquire().await), ErrorKind::Config);
+}

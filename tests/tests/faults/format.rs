@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use lockattr::{Client, ErrorKind, Protocol};
+use lockattr::{ErrorKind, Protocol};
 use lockattr_tests::{Server, eventually, has_waiters, kind, ms, unprefixed};
 
 #[tokio::test]

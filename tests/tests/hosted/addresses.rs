@@ -35,7 +35,6 @@ async fn it_leaves_a_server_that_can_no_longer_grant() {
         |server| server.run(&["CONFIG", "SET", "min-replicas-to-write", "1"]),
     ];
     let new = Server::start();
-    eventually!("it cannot pass for restarted", new.info::<u32>("uptime_in_seconds") >= Some(3));
     for enter in states {
         let debug = if new.major_version() >= 7 { "enable-debug-command yes" } else { "" };
         let config = "lua-time-limit 50\nreplica-serve-stale-data no\nkey-load-delay 10000\nrdbcompression no";
@@ -46,7 +45,8 @@ async fn it_leaves_a_server_that_can_no_longer_grant() {
         client.ping().await.unwrap();
         enter(&old);
         proxy.set_target(new.port);
-        let guard = client.lock("k").wait(Duration::ZERO).acquire().await.unwrap();
+        // The new server passes for the old one after a restart.
+        let guard = client.lock("k").wait(Duration::from_secs(5)).acquire().await.unwrap();
         assert_eq!(new.get("k").as_deref(), Some(guard.token()));
         guard.release().await.unwrap();
     }

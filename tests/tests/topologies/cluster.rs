@@ -1,4 +1,4 @@
-use lockattr::{Client, ErrorKind};
+use lockattr::ErrorKind;
 use lockattr_tests::{Cluster, Server, eventually, has_waiters, kind, ms, soon, unprefixed};
 
 use crate::Contended;

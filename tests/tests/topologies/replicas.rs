@@ -1,4 +1,4 @@
-use lockattr::{Client, ErrorKind};
+use lockattr::ErrorKind;
 use lockattr_tests::{Proxy, Server, Trap, eventually, has_waiters, kind, ms, unprefixed};
 
 #[tokio::test(flavor = "multi_thread")]

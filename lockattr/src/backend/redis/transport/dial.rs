@@ -19,6 +19,7 @@ use tokio::time::Instant;
 use super::context::News;
 use super::failure::{self, Greeting};
 use super::server::Server;
+use super::session::is_message;
 use super::status::Status;
 use super::url::Address;
 use crate::backend::Credentials;
@@ -199,6 +200,10 @@ impl Connection {
             replies = self.redis.send_packed_commands(&all, 0, all.len()) => replies?.into_iter(),
             () = &mut self.driver => return Err(io::Error::from(io::ErrorKind::ConnectionAborted).into()),
         };
+        // Each reply after it would be taken for the next request's.
+        if replies.as_slice().iter().any(is_message) {
+            return Err(io::Error::other("it gave a reply of an unexpected shape").into());
+        }
         replies.by_ref().take(set_up.len()).try_for_each(check_set_up)?;
         let scripts: Vec<_> = replies.by_ref().take(context.earlier_scripts.len()).collect();
         let info = replies.next().map(info).transpose()?.flatten();
@@ -243,6 +248,9 @@ pub(super) fn info(reply: Value) -> io::Result<Option<String>> {
     match reply {
         Value::BulkString(text) => Ok(String::from_utf8(text).ok()),
         Value::VerbatimString { text, .. } => Ok(Some(text)),
+        Value::ServerError(error) if failure::is_passing(&format!("{} ", error.code())) => {
+            Err(io::Error::other(format!("it answered {}", error.code())))
+        }
         Value::ServerError(_) => Ok(None),
         _ => Err(io::Error::other("it gave a reply of an unexpected shape")),
     }

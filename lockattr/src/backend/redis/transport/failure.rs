@@ -38,6 +38,11 @@ impl Failure {
 const STATES: [&str; 7] =
     ["READONLY", "LOADING", "MASTERDOWN", "BUSY ", "NOREPLICAS", "MISCONF", "CLUSTERDOWN"];
 
+/// Whether a server's error says only that it cannot serve just now.
+pub(super) fn is_passing(text: &str) -> bool {
+    STATES.iter().any(|state| text.contains(state))
+}
+
 const REFUSALS: [&str; 9] = [
     "NOPERM",
     "ACL failure",
@@ -66,7 +71,7 @@ pub(super) fn from_reply(address: &str, error: &ServerError) -> Result<Detour> {
     } else if text.contains("READONLY") {
         let cause = "the server is a replica, and locks need the primary";
         Ok(Detour::Reconnect(LockError::unavailable(cause).privately(address)))
-    } else if STATES.iter().any(|state| text.contains(state)) {
+    } else if is_passing(&text) {
         Ok(Detour::Reconnect(answered(Unavailable, "the server is not ready")))
     } else if matches!(code, "NOAUTH" | "WRONGPASS") {
         Ok(Detour::Reconnect(answered(Config, "the connection's log-in has expired")))

@@ -15,6 +15,10 @@ use crate::types::error::LockError;
 /// the first half, and what their bodies had sent has the second half to land.
 const RESTART_PAUSE: Duration = Duration::from_secs(2);
 
+/// A server's uptime includes the time that it took to load its data, during which no holder could ask it.
+/// Only a restart that is older than this is surely known to them all.
+const LONGEST_LOAD: Duration = Duration::from_secs(600);
+
 /// For how long a reading is used. A replica reports to its primary this often.
 pub(super) const FRESH: Duration = Duration::from_secs(1);
 
@@ -49,12 +53,9 @@ impl Health {
         let has_restarted = self.run_id.is_some() && run_id.is_some() && run_id != self.run_id;
         // Holders cannot ask a server that is loading, so the restart ends only with the loading.
         let is_loading = fields.get::<u8>("loading") == Some(1);
-        if has_restarted {
-            // The uptime is a difference of whole seconds, so it can be one too high.
-            let uptime = fields.get::<u64>("uptime_in_seconds").filter(|_| !is_loading);
-            let passed = Duration::from_secs(uptime.unwrap_or(0).saturating_sub(1));
-            let until = now + RESTART_PAUSE.saturating_sub(passed);
-            self.paused_until = self.paused_until.max(Some(until));
+        let uptime = Duration::from_secs(fields.get("uptime_in_seconds").unwrap_or(0));
+        if has_restarted && (is_loading || uptime < LONGEST_LOAD) {
+            self.paused_until = Some(now + RESTART_PAUSE);
         }
         if !is_loading {
             self.run_id = run_id.or(self.run_id.take());
@@ -128,7 +129,7 @@ mod tests {
         assert_eq!(pause(&[("a", 0, 0), ("a", 1, 0)]), 0);
         assert_eq!(pause(&[("a", 9, 0), ("b", 1, 0)]), 2000);
         assert_eq!(pause(&[("a", 9, 0), ("b", 0, 0), ("b", 1, 0)]), 1500);
-        assert_eq!(pause(&[("a", 9, 0), ("b", 2, 0)]), 1000);
+        assert_eq!(pause(&[("a", 9, 0), ("b", 30, 0)]), 2000);
         assert_eq!(pause(&[("a", 9, 0), ("b", 3600, 0)]), 0);
         assert_eq!(pause(&[("a", 9, 0), ("b", 29, 1), ("b", 30, 1), ("b", 30, 0)]), 1500);
     }

@@ -37,7 +37,7 @@ pub(super) struct Session {
 }
 
 /// What some servers and proxies send in the place of a reply.
-fn is_message(value: &Value) -> bool {
+pub(super) fn is_message(value: &Value) -> bool {
     matches!(value, Value::Array(fields) if matches!(&fields[..], [Value::BulkString(kind), _, _, ..] if kind.ends_with(b"message")))
 }
 
