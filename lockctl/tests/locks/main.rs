@@ -107,7 +107,7 @@ async fn a_key_that_is_only_kept_is_marked_and_comes_last() {
         assert!(lockctl(&url, &["show", "a-finished"]).1.contains("kept, after the end of"));
         assert_eq!(json_of(&url, &["show", "a-finished"])["holders"][0]["has_ended"], true);
         let refusal = client.lock("a-finished").min_hold(minute).acquire().await.unwrap_err();
-        let text = refusal.to_string();
+        let text = lockattr_tests::in_full(&refusal);
         assert!(text.contains("kept for ") && text.contains("whose work has ended"), "{text}");
     })
     .await;

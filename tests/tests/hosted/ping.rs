@@ -21,6 +21,8 @@ async fn it_names_each_right_that_is_missing() {
     let builder = unprefixed(server.url()).credentials("locks", "secret").prefix("app:");
     let rules = documented("ACL SETUSER locks");
     let native = rules.iter().filter_map(|rule| rule.strip_prefix('+'));
+    // A server with no replica locks without these.
+    let native = native.filter(|command| !["info", "wait"].contains(command));
     let redisson = ["hset", "hexists", "hlen", "hgetall", "hdel", "pexpire"]
         .map(|command| (Protocol::Redisson, command));
     for (protocol, command) in native.map(|command| (Protocol::Native, command)).chain(redisson) {

@@ -9,7 +9,7 @@ mod replicas;
 mod sentinel;
 mod tls;
 
-use lockattr::{Client, Guard, LockError};
+use lockattr::{Guard, LockError};
 use lockattr_tests::{has_waiters, soon};
 use tokio::task::JoinHandle;
 
@@ -22,7 +22,7 @@ struct Contended {
 
 impl Contended {
     async fn on(url: &str, key: &str, ttl_ms: u64) -> Self {
-        let [a, b] = [(); 2].map(|()| Client::open(url).unwrap());
+        let [a, b] = [(); 2].map(|()| lockattr_tests::unprefixed(url).build().unwrap());
         let guard =
             a.lock(key).ttl(lockattr_tests::ms(ttl_ms)).wait_forever().acquire().await.unwrap();
         let lease = guard.clone();

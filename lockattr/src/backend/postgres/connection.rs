@@ -110,7 +110,8 @@ impl Connection {
             retires_at: Instant::now() + env::jitter(MAX_CONNECTION_AGE),
             _login: login,
         };
-        connection.greet().await?;
+        let name = connection.server.dialer.name(host);
+        connection.greet().await.map_err(|error| error.privately(name))?;
         Ok(connection)
     }
 

@@ -187,7 +187,7 @@ impl Session {
         for host in 0..server.dialer.hosts() {
             match Self::open_at(server, host).await {
                 Ok(session) => return Ok(session),
-                Err(error) => failures.push(error.privately(server.dialer.name(host))),
+                Err(error) => failures.push(error),
             }
         }
         Err(LockError::of_several(failures.iter()).unwrap_or_else(|| ErrorKind::Config.into()))
@@ -196,10 +196,12 @@ impl Session {
     async fn open_at(server: &Server, host: usize) -> Result<Self> {
         // An operator would rather wait than be told nothing.
         let limit = server.connect_timeout.max(server.io_timeout).saturating_add(ALLOWANCE);
-        let dialed = timeout(limit, server.dialer.dial(host)).await.map_err(|_| late(limit))??;
-        let mut session = Self { name: server.dialer.name(host), dialed, limit };
+        let name = server.dialer.name(host);
+        let dialed = timeout(limit, server.dialer.dial(host)).await;
+        let dialed = dialed.map_err(|_| late(limit).privately(&name))??;
+        let mut session = Self { name, dialed, limit };
         if session.ask(|client| Box::pin(is_read_only(client))).await? {
-            return Err(LockError::unavailable("it is read-only"));
+            return Err(LockError::unavailable("it is read-only").privately(session.name));
         }
         Ok(session)
     }

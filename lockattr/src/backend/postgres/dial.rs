@@ -88,7 +88,6 @@ impl Dialer {
 
     /// It has no time limit of its own.
     pub(super) async fn dial(&self, host: usize) -> Result<Dialed> {
-        let host = &self.url.hosts[host];
         let Some(provider) = &self.provider else {
             return self.log_in(host, self.credentials.as_ref()).await;
         };
@@ -101,7 +100,7 @@ impl Dialer {
         }
     }
 
-    async fn log_in_through(&self, provider: &Arc<Provider>, host: &Host) -> Result<Dialed> {
+    async fn log_in_through(&self, provider: &Arc<Provider>, host: usize) -> Result<Dialed> {
         let supplied = provider.credentials().await?;
         let mut dialed = self.log_in(host, Some(&supplied)).await.inspect_err(|error| {
             if error.kind() == ErrorKind::Config {
@@ -112,8 +111,17 @@ impl Dialer {
         Ok(dialed)
     }
 
+    async fn log_in(&self, host: usize, credentials: Option<&Credentials>) -> Result<Dialed> {
+        let outcome = self.try_addresses(&self.url.hosts[host], credentials).await;
+        outcome.map_err(|error| error.privately(self.name(host)))
+    }
+
     /// A name may have several addresses, of which the first to answer need not be one that will do.
-    async fn log_in(&self, host: &Host, credentials: Option<&Credentials>) -> Result<Dialed> {
+    async fn try_addresses(
+        &self,
+        host: &Host,
+        credentials: Option<&Credentials>,
+    ) -> Result<Dialed> {
         let mut config = self.url.config.clone();
         config.application_name(format!("{NAME_MARK}{}", self.application()));
         if let Some(Credentials { user, password }) = credentials {

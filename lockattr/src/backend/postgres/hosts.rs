@@ -32,8 +32,7 @@ pub(super) async fn connect(server: &Arc<Server>, overdue: impl Fn(LogIn)) -> Re
 }
 
 async fn log_in(server: Arc<Server>, host: usize) -> Result<Connection> {
-    let outcome = Connection::open(&server, host).await;
-    let connection = outcome.map_err(|error| error.privately(server.dialer.name(host)))?;
+    let connection = Connection::open(&server, host).await?;
     server.favourite.store(host, Relaxed);
     Ok(connection)
 }

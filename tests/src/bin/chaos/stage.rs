@@ -276,7 +276,9 @@ impl Stage {
                 .deployment
                 .keys()
                 .into_iter()
-                .filter(|key| key != "lockattr:fence" && !key.starts_with("redisson_lock_token:"))
+                .filter(|key| {
+                    !key.ends_with("lockattr:fence") && !key.starts_with("redisson_lock_token:")
+                })
                 .collect();
             if left.is_empty() || start.elapsed() > ms(3 * TTL_MS) {
                 return left;

@@ -19,7 +19,6 @@ use tokio::time::Instant;
 use super::context::News;
 use super::failure::{self, Greeting};
 use super::server::Server;
-use super::session::is_message;
 use super::status::Status;
 use super::url::Address;
 use crate::backend::Credentials;
@@ -221,6 +220,11 @@ impl Connection {
         }
         Ok(Self { answers_info: info.is_some(), ..self })
     }
+}
+
+/// What some servers and proxies send in the place of a reply.
+pub(super) fn is_message(value: &Value) -> bool {
+    matches!(value, Value::Array(fields) if matches!(&fields[..], [Value::BulkString(kind), _, _, ..] if kind.ends_with(b"message")))
 }
 
 fn check_set_up(reply: Value) -> RedisResult<()> {

@@ -12,7 +12,7 @@ use tokio::time::Instant;
 
 use super::batch::{Batch, Job, Part};
 use super::context::Acks;
-use super::dial::{Dialect, info};
+use super::dial::{Dialect, info, is_message};
 use super::failure::{self, Detour};
 use super::health::FRESH;
 use super::mailbox::MAX_BATCH;
@@ -34,11 +34,6 @@ pub(super) struct Session {
     scripts: Vec<&'static Script>,
     /// Channels stay within their shard, which takes a cluster of Redis 7 or later.
     sharded: bool,
-}
-
-/// What some servers and proxies send in the place of a reply.
-pub(super) fn is_message(value: &Value) -> bool {
-    matches!(value, Value::Array(fields) if matches!(&fields[..], [Value::BulkString(kind), _, _, ..] if kind.ends_with(b"message")))
 }
 
 impl Session {
