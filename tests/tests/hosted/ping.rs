@@ -40,6 +40,7 @@ async fn it_names_each_right_that_is_missing() {
     assert!(refusal(builder.clone().prefix("other:").build().unwrap()).await.contains("other:"));
     let elsewhere = unprefixed(server.url() + "/1").credentials("locks", "secret");
     assert!(refusal(elsewhere.build().unwrap()).await.contains("select"));
+    server.run(&["ACL", "SETUSER", "locks", "-wait"]);
     assert!(refusal(builder.clone().replicas(1).build().unwrap()).await.contains("wait"));
     // With no prefix, it cannot know which keys will be locked.
     builder.prefix("").build().unwrap().ping().await.unwrap();
