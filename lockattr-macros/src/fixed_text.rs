@@ -12,7 +12,8 @@ use syn::{BinOp, Block, Expr, Ident, LitStr, Macro, Result, Stmt, Token, parse_q
 use crate::function::Function;
 use crate::hygiene::local;
 use crate::keys::{self, Source};
-use crate::options::{Options, string, ungroup};
+use crate::options::Options;
+use crate::syntax::{string, ungroup};
 use crate::template;
 
 /// Functions that give the text of their argument, as `String::from` does.

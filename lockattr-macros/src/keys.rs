@@ -6,7 +6,7 @@ use syn::parse::ParseStream;
 use syn::punctuated::Punctuated;
 use syn::{Error, Expr, LitStr, Result, Token, token};
 
-use crate::options::{string, ungroup};
+use crate::syntax::{string, ungroup};
 
 pub(crate) enum Source {
     Template(LitStr),

@@ -14,6 +14,7 @@ mod keys;
 mod options;
 mod parameters;
 mod suggest;
+mod syntax;
 mod template;
 
 use proc_macro::TokenStream;

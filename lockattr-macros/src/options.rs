@@ -8,6 +8,7 @@ use syn::parse::{Parse, ParseStream};
 use syn::{Error, Expr, ExprLit, Ident, Lit, LitStr, Path, Result, Token};
 
 use crate::keys::{self, Source};
+use crate::syntax::{string, ungroup};
 use crate::template::{self, Piece};
 use crate::{duration, suggest};
 
@@ -201,21 +202,6 @@ fn unknown(name: &Ident) -> Error {
         None => format!("the options are {}", suggest::list(NAMES)),
     };
     Error::new(name.span(), format!("unknown option `{name}`; {help}"))
-}
-
-/// `macro_rules!` wraps the fragments it passes on in invisible groups.
-pub(crate) fn ungroup(value: Expr) -> Expr {
-    match value {
-        Expr::Group(group) => ungroup(*group.expr),
-        other => other,
-    }
-}
-
-pub(crate) fn string(value: &Expr) -> Option<LitStr> {
-    match value {
-        Expr::Lit(ExprLit { lit: Lit::Str(text), .. }) => Some(text.clone()),
-        _ => None,
-    }
 }
 
 fn is_forever(text: &LitStr) -> bool {

@@ -5,6 +5,8 @@
 
 #[path = "expansion/constant.rs"]
 mod constant;
+#[path = "expansion/peek.rs"]
+mod peek;
 
 use std::fmt::{Display, Write};
 use std::marker::PhantomData;
@@ -13,6 +15,7 @@ use std::time::Duration;
 use futures_util::future::BoxFuture;
 
 pub use self::constant::checker;
+pub use self::peek::{Fallback, Peek};
 pub use crate::call::{Entry, Outcome};
 use crate::types::key::Key;
 pub use crate::types::telemetry::Site;
@@ -196,31 +199,5 @@ fn keep_own_error<R>(
             }
         }
         outcome => outcome.into_value(),
-    }
-}
-
-/// Asks about a value of any type, such as whether it is an `Err`. A method for that type wins over
-/// the one of [`Fallback`].
-pub struct Peek<'a, R>(pub &'a R);
-
-impl<T, E> Peek<'_, Result<T, E>> {
-    pub fn __lockattr_is_error(&self) -> bool {
-        self.0.is_err()
-    }
-}
-
-impl<R> std::ops::Deref for Peek<'_, R> {
-    type Target = Fallback;
-
-    fn deref(&self) -> &Fallback {
-        &Fallback
-    }
-}
-
-pub struct Fallback;
-
-impl Fallback {
-    pub fn __lockattr_is_error(&self) -> bool {
-        false
     }
 }

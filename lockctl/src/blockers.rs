@@ -5,7 +5,7 @@ use lockattr::__tool::{Blocker, blockers};
 use lockattr::{Client, ErrorKind, LockError};
 use serde_json::{Value, json};
 
-use crate::Answer;
+use crate::answer::Answer;
 use crate::text::{escape_controls, span};
 
 pub async fn report(client: &Client) -> Result<Answer> {

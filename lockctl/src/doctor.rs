@@ -6,8 +6,9 @@ use std::time::{Duration, Instant};
 use lockattr::{Client, LockError};
 use serde_json::json;
 
+use crate::answer::Answer;
+use crate::blockers;
 use crate::text::{escape_controls, in_full, table};
-use crate::{Answer, blockers};
 
 #[derive(Clone, Copy, PartialEq)]
 enum Level {

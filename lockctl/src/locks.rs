@@ -8,7 +8,7 @@ use lockattr::{Client, Holder, LockInfo, Waiter};
 use serde_json::{Value, json};
 use wildmatch::WildMatch;
 
-use crate::Answer;
+use crate::answer::Answer;
 use crate::text::{escape_controls, span, table};
 
 pub async fn list(client: &Client, pattern: &str) -> Result<Answer> {

@@ -1,5 +1,6 @@
 //! Shows, releases and takes locks from the shell.
 
+mod answer;
 mod blockers;
 mod doctor;
 #[cfg(unix)]
@@ -17,10 +18,11 @@ use anyhow::Result;
 use clap::{Parser, Subcommand};
 use lockattr::postgres::SCHEMA;
 use lockattr::{Client, ClientBuilder, Protocol};
-use serde_json::Value;
 use tracing::Level;
 use tracing_subscriber::filter::Targets;
 use tracing_subscriber::prelude::*;
+
+use answer::Answer;
 
 /// Shows, releases and takes locks. Exits with 1 if the key or token is not held, and 2 on an error.
 #[derive(Parser)]
@@ -78,13 +80,6 @@ enum Command {
     #[cfg(unix)]
     #[command(hide = true)]
     Guard,
-}
-
-/// What a command has found, in both forms.
-struct Answer {
-    status: u8,
-    json: Value,
-    text: String,
 }
 
 #[tokio::main(flavor = "current_thread")]

@@ -5,7 +5,7 @@ use lockattr::__tool::{Blocked, blocked_calls};
 use lockattr::Client;
 use serde_json::{Value, json};
 
-use crate::Answer;
+use crate::answer::Answer;
 use crate::locks::{lock_json, waiter_json};
 
 pub async fn report(client: &Client) -> Result<Answer> {

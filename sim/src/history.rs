@@ -9,7 +9,6 @@ use std::time::Duration;
 use crate::call::Call;
 use crate::reach;
 use crate::rings::Rings;
-use crate::roles::Roles;
 use crate::scenario::{Fault, Scenario};
 
 /// How many of the last events a failure shows.
@@ -58,6 +57,15 @@ pub struct History {
     pub rings: Rings,
     pub roles: Roles,
     pub rooms: BTreeMap<String, Room>,
+}
+
+#[derive(Default)]
+pub struct Roles {
+    pub started: u64,
+    /// By its number, the key, host and token of each piece of work that is running.
+    pub working: BTreeMap<u64, (String, usize, String)>,
+    /// The token that each host's watch gave last.
+    pub watched: BTreeMap<usize, Option<String>>,
 }
 
 /// One key.

@@ -11,6 +11,7 @@ mod process;
 mod reach;
 mod rings;
 mod roles;
+mod run;
 mod scenario;
 mod server;
 mod truth;
@@ -57,7 +58,7 @@ thread_local! {
 
 fn run(seed: u64, instance: &mut Option<Instance>, is_postgres: bool) -> Summary {
     let summary = std::panic::catch_unwind(AssertUnwindSafe(|| {
-        world::run(seed, is_postgres.then(|| &*instance.get_or_insert_with(Instance::start)))
+        run::run(seed, is_postgres.then(|| &*instance.get_or_insert_with(Instance::start)))
     }));
     let mut summary = summary.unwrap_or_default();
     if let Some(panic) = PANIC.take() {

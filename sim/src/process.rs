@@ -10,17 +10,12 @@ use tokio::time::{Instant, sleep, sleep_until, timeout};
 
 use crate::call::{Body, Call, Form};
 use crate::rings;
-use crate::scenario::{LONGEST_TTL, Rush, STEADY_WAIT, Scenario, Topology, ms};
+use crate::scenario::{
+    LONGEST_TTL, Rush, SALE, SALE_WORK, STEADY, STEADY_WAIT, Scenario, Topology, ms,
+};
 use crate::server::{PORT, postgres};
 use crate::workload::Worker;
 use crate::world::{Phase, World, sentinel_host, server_host};
-
-/// The key of a rush, and how long its body takes.
-pub const SALE: &str = "sale";
-pub const SALE_WORK: Duration = ms(4);
-
-/// The keys of a steady load start with this.
-pub const STEADY: &str = "item";
 
 impl Worker {
     /// Once the storm is over, it goes on at a rate that the key can serve.

@@ -3,7 +3,6 @@
 //! Members stop, are dropped and start again all through the storm. No role may ever have two workers. In the
 //! calm each has one, the shares are even, nothing moves, and every watch names the leader.
 
-use std::collections::BTreeMap;
 use std::future::{pending, poll_fn};
 use std::pin::pin;
 use std::time::Duration;
@@ -15,24 +14,14 @@ use simulated_system::reached;
 use tokio::time::sleep;
 
 use crate::history::Delay;
-use crate::scenario::{Topology, ms};
+use crate::scenario::{Topology, at_least, ms};
 use crate::waits::SHORTEST_DELAY;
-use crate::witness::at_least;
 use crate::workload::Worker;
 use crate::world::{Phase, World};
 
 const LEADER: &str = "leader";
 const SHARD: &str = "shard";
 const TTL: Duration = ms(1200);
-
-#[derive(Default)]
-pub struct Roles {
-    started: u64,
-    /// By its number, the key, host and token of each piece of work that is running.
-    working: BTreeMap<u64, (String, usize, String)>,
-    /// The token that each host's watch gave last.
-    watched: BTreeMap<usize, Option<String>>,
-}
 
 /// One piece of work, until it returns or is dropped.
 struct Stay<'a> {

@@ -15,6 +15,19 @@ pub const LONGEST_TTL: Duration = ms(2500);
 /// Once faults stop: the leases of the dead end, clean-up is repeated, and dials come back.
 pub const SETTLING: Duration = ms(4500);
 
+/// The key of a rush, and how long its body takes.
+pub const SALE: &str = "sale";
+
+pub const SALE_WORK: Duration = ms(4);
+
+/// The keys of a steady load start with this.
+pub const STEADY: &str = "item";
+
+/// The least that `span` lasts on a server whose clock is fast, and rounds to milliseconds.
+pub fn at_least(span: Duration) -> Duration {
+    span.mul_f64(0.99).saturating_sub(ms(2))
+}
+
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Topology {
     Single,

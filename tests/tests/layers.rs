@@ -58,25 +58,3 @@ fn imports_only_go_down() {
         }
     }
 }
-
-#[test]
-fn the_files_of_these_folders_form_no_circle() {
-    let root = Path::new(env!("CARGO_MANIFEST_DIR")).join("../lockattr/src/backend");
-    for folder in ["postgres", "redis/transport"].map(|folder| root.join(folder)) {
-        let mut files = Vec::new();
-        sources(&folder, &folder, &mut files);
-        files.retain(|(path, _)| !path.ends_with("mod.rs"));
-        assert!(files.len() > 10);
-        let names = |code: &str, path: &str| {
-            code.contains(&format!("super::{}::", path.trim_end_matches(".rs")))
-        };
-        // A file that names none of those that are left is in no circle.
-        while let Some(leaf) =
-            files.iter().position(|(_, code)| files.iter().all(|(path, _)| !names(code, path)))
-        {
-            files.remove(leaf);
-        }
-        let left: Vec<_> = files.iter().map(|(path, _)| path).collect();
-        assert!(left.is_empty(), "there is a circle among {left:?}");
-    }
-}

@@ -5,14 +5,13 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::Client;
 use crate::backend::{self, Backend, Credentials, Protocol, Provider, Settings};
 use crate::call::{Core, Defaults, check_ttl};
 use crate::env;
 use crate::types::error::{LockError, Result};
 use crate::types::token::Mint;
 
-/// Settings for a [`Client`], from [`Client::builder`] or [`Client::quorum_builder`].
+/// Settings for a [`Client`](crate::Client), from [`Client::builder`](crate::Client::builder) or [`Client::quorum_builder`](crate::Client::quorum_builder).
 ///
 /// ```
 /// # fn main() -> Result<(), lockattr::LockError> {
@@ -169,16 +168,6 @@ impl ClientBuilder {
     ) -> Self {
         self.settings.tls.identity = Some((certificate_pem.into(), key_pem.into()));
         self
-    }
-
-    /// Checks the settings. The client connects on first use.
-    ///
-    /// # Errors
-    ///
-    /// `Config` for a bad URL, or a setting that the backend cannot honour. `InvalidInput` for a
-    /// default `ttl` out of range.
-    pub fn build(self) -> Result<Client, LockError> {
-        Ok(Client::new(self.clone(), self.open()?))
     }
 
     pub(super) fn open(mut self) -> Result<Core> {

@@ -7,14 +7,13 @@ use std::time::Duration;
 use futures_util::future::BoxFuture;
 use futures_util::{StreamExt, TryStreamExt, stream};
 
-use super::{ClientBuilder, Guard, Lock};
+use super::{ClientBuilder, Guard};
 use crate::backend::retry;
 use crate::call::{self, Core};
 use crate::env::{self, PerProcess};
 use crate::types::error::{LockError, Result};
 use crate::types::info::LockInfo;
 use crate::types::options::Limit;
-use crate::types::telemetry::Site;
 
 /// Where locks live. It is cheap to clone, and works from any number of runtimes.
 ///
@@ -104,17 +103,6 @@ impl Client {
     /// As [`quorum`](Self::quorum), with settings.
     pub fn quorum_builder(urls: impl IntoIterator<Item = impl AsRef<str>>) -> ClientBuilder {
         ClientBuilder::new(urls, true)
-    }
-
-    /// A lock on one key.
-    pub fn lock(&self, key: impl AsRef<str>) -> Lock {
-        self.lock_all([key])
-    }
-
-    /// A lock on all of these keys or none. Their order and any repeats do not matter.
-    pub fn lock_all(&self, keys: impl IntoIterator<Item = impl AsRef<str>>) -> Lock {
-        let keys = keys.into_iter().map(|key| key.as_ref().into()).collect();
-        Lock::new(Ok(self.clone()), Site::BUILDER, keys)
     }
 
     /// Takes up a lock that [`Guard::detach`] has left, in any process with the same server and
@@ -251,6 +239,18 @@ impl Client {
             env::report(move || tracing::warn!(key, "lock released by force"));
         }
         Ok(released)
+    }
+}
+
+impl ClientBuilder {
+    /// Checks the settings. The client connects on first use.
+    ///
+    /// # Errors
+    ///
+    /// `Config` for a bad URL, or a setting that the backend cannot honour. `InvalidInput` for a
+    /// default `ttl` out of range.
+    pub fn build(self) -> Result<Client, LockError> {
+        Ok(Client::new(self.clone(), self.open()?))
     }
 }
 

@@ -42,6 +42,19 @@ pub struct Lock {
     options: Options,
 }
 
+impl Client {
+    /// A lock on one key.
+    pub fn lock(&self, key: impl AsRef<str>) -> Lock {
+        self.lock_all([key])
+    }
+
+    /// A lock on all of these keys or none. Their order and any repeats do not matter.
+    pub fn lock_all(&self, keys: impl IntoIterator<Item = impl AsRef<str>>) -> Lock {
+        let keys = keys.into_iter().map(|key| key.as_ref().into()).collect();
+        Lock::new(Ok(self.clone()), Site::BUILDER, keys)
+    }
+}
+
 impl Lock {
     pub(crate) fn new(client: Result<Client>, site: Site, keys: Few<Key>) -> Self {
         Self { client, options: Options::new(site, keys) }

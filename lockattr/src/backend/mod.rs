@@ -15,7 +15,7 @@ mod open;
 #[cfg(feature = "postgres")]
 pub(crate) mod postgres;
 #[cfg(test)]
-mod properties;
+mod properties_test;
 mod provider;
 mod redis;
 mod remote;
@@ -40,9 +40,9 @@ use crate::types::options::{Limit, Terms, Wait};
 use crate::types::telemetry::Site;
 use crate::types::token::{Label, Token};
 pub(crate) use open::{in_memory, open};
-pub(crate) use provider::Provider;
+pub(crate) use provider::{Credentials, Provider};
 pub use settings::Protocol;
-pub(crate) use settings::{Credentials, DEFAULT_TIMEOUT, Settings};
+pub(crate) use settings::{DEFAULT_TIMEOUT, Settings};
 
 pub(crate) type Pending<T> = BoxFuture<'static, Result<T>>;
 

@@ -12,8 +12,8 @@ use tokio::time::Instant;
 
 use super::memory::state::{Seat, Standing, State};
 #[cfg(feature = "postgres")]
-use super::postgres::model::Sql;
-use super::redis::model::Lua;
+use super::postgres::model_test::Sql;
+use super::redis::model_test::Lua;
 use super::remote::store::{Answer, Ask, Batch, Release, Report};
 use crate::types::info::{Holder, LockInfo};
 use crate::types::options::{Limit, Terms};

@@ -12,7 +12,6 @@ use futures_util::FutureExt;
 use futures_util::future::{BoxFuture, Shared};
 use once_cell::sync::OnceCell;
 
-use super::Credentials;
 use crate::env::{Apart, PerProcess};
 use crate::types::error::{LockError, Result};
 use crate::types::locked;
@@ -22,6 +21,12 @@ use crate::types::locked;
 const GIVE_UP: Duration = Duration::from_secs(30);
 
 type Supplied = Result<(String, String), Box<dyn Error + Send + Sync>>;
+
+#[derive(Clone, Default, PartialEq)]
+pub(crate) struct Credentials {
+    pub(crate) user: String,
+    pub(crate) password: String,
+}
 
 pub(crate) struct Provider {
     supply: std::sync::Arc<dyn Fn() -> BoxFuture<'static, Supplied> + Send + Sync>,

@@ -4,7 +4,7 @@ use std::ops::RangeInclusive;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::Provider;
+use super::{Credentials, Provider};
 use crate::types::key::Prefix;
 
 /// The format of locks in Redis. All users of one key must agree on it.
@@ -17,12 +17,6 @@ pub enum Protocol {
     /// Redisson's `RLock`, to share locks with JVM services. It has no `read`, no `permits` and no
     /// order among waiters.
     Redisson,
-}
-
-#[derive(Clone, Default, PartialEq)]
-pub(crate) struct Credentials {
-    pub(crate) user: String,
-    pub(crate) password: String,
 }
 
 #[cfg(feature = "tls")]
@@ -135,7 +129,7 @@ impl Settings {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::backend::properties::seeded;
+    use crate::backend::properties_test::seeded;
     use proptest::prelude::*;
 
     proptest! {

@@ -1,15 +1,13 @@
 //! Takes a call's keys within its `wait`, and starts the lease.
 
-use std::slice;
-
 use tokio::time::Instant;
 
 use super::deadlock::watched;
 use super::request::Request;
+use super::single::{Taken, first};
 use super::{reentry, segments, several};
 use crate::lease::{Keeper, Lease};
 use crate::types::error::{ErrorKind, LockError, Result};
-use crate::types::key::Key;
 use crate::types::time::timeout_at;
 
 /// For a guard, which shares nothing with the call tree.
@@ -19,13 +17,6 @@ pub(crate) async fn acquire_alone(request: Request) -> Result<(Keeper, Lease)> {
         acquire(&request).await
     };
     taking.await.map_err(|error| request.refused(error))
-}
-
-/// All of a call's keys, before its lease has started.
-pub(super) struct Taken {
-    pub(super) keeper: Keeper,
-    pub(super) lease: Lease,
-    pub(super) has_waited: bool,
 }
 
 pub(super) async fn acquire(request: &Request) -> Result<(Keeper, Lease)> {
@@ -56,19 +47,6 @@ pub(super) async fn acquire(request: &Request) -> Result<(Keeper, Lease)> {
         }
         timeout_at(request.wait.deadline(), keeper.release()).await;
     }
-}
-
-pub(super) async fn first(request: &Request, key: &Key) -> Result<Taken> {
-    let keeper = request.keeper(request.keys.len());
-    let bid = request.bid(key, request.token(), keeper.hold().terms());
-    let grant =
-        watched(request, slice::from_ref(key), None, request.core.backend().clone().acquire(bid))
-            .await;
-    let grant = grant.map_err(|error| error.for_key(request.short(key)))?;
-    let lease = Lease::new(keeper.hold(), key.clone(), grant.claim.token().text.clone(), None);
-    let has_waited = grant.has_waited;
-    keeper.add(key.clone(), grant);
-    Ok(Taken { keeper, lease, has_waited })
 }
 
 async fn any(request: &Request) -> Result<Taken> {

@@ -2,7 +2,7 @@
 //! on the caller's.
 
 use super::entry::{Entry, Outcome, release};
-use super::reentry::Frame;
+use super::frame::Frame;
 use crate::env;
 use crate::lease::{Check, Keeper};
 use crate::types::error::Result;

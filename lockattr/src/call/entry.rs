@@ -11,7 +11,7 @@ use futures_util::future::{OptionFuture, try_join_all};
 
 use super::acquire::acquire;
 use super::delay::Delay;
-use super::reentry::Frame;
+use super::frame::Frame;
 use super::request::Request;
 use crate::lease::{Check, Keeper, Lease};
 use crate::types::error::{ErrorKind, LockError, Result};

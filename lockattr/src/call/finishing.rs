@@ -8,9 +8,9 @@ use tokio::sync::oneshot;
 use tracing::Instrument;
 
 use super::entry::{Entry, Outcome};
-use super::reentry::Frame;
+use super::frame::Frame;
 use crate::env;
-use crate::lease::{Lease, Work};
+use crate::lease::Work;
 use crate::types::error::{ErrorKind, LockError};
 
 impl Entry {
@@ -28,9 +28,7 @@ impl Entry {
             Err(error) => return Outcome::Failed(error),
         };
         let caller = Frame::current();
-        let list =
-            |lease: &Lease| lease.hold().watchdog().outliving().add(Work::Finishing, lease.clone());
-        let listed = self.0.as_ref().map(|locked| list(&locked.lease));
+        let listed = self.0.as_ref().map(|locked| locked.lease.list_as(Work::Finishing));
         // Dropped in this order, even if the task is never polled.
         let parts = (body, self, caller.as_deref().map(Frame::retain_all), listed);
         // A call that takes no lock makes its frame only as it runs, inside its caller's.

@@ -6,14 +6,22 @@
 use std::collections::BTreeMap;
 use std::pin::pin;
 use std::sync::{Arc, Mutex};
+use std::time::Duration;
 
 use tokio::sync::Notify;
 use tokio::time::Instant;
 
-use super::{LOOK_AGAIN, UNPOLLED};
 use crate::env;
 use crate::types::locked;
 use crate::types::time::timeout_at;
+
+/// A waiting call that has not looked for this long is taken to be no longer polled, and is passed over. A
+/// runtime that is only busy polls its tasks sooner.
+pub(super) const UNPOLLED: Duration = Duration::from_secs(1);
+
+/// How often a call looks whether those ahead of it are still polled. With `UNPOLLED`, it stays
+/// within the 2 s that the guarantees allow.
+pub(super) const LOOK_AGAIN: Duration = Duration::from_millis(300);
 
 #[derive(Default)]
 pub(super) struct Gate {

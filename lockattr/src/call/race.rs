@@ -15,9 +15,8 @@ use futures_util::future::{BoxFuture, OptionFuture, WeakShared, try_join_all};
 use futures_util::stream::{FuturesUnordered, StreamExt};
 use tokio::time::{Instant, sleep_until};
 
-use super::request::Request;
-use super::{LOOK_AGAIN, UNPOLLED};
-use crate::backend::{Grant, Pending, retry};
+use super::gate::{LOOK_AGAIN, UNPOLLED};
+use crate::backend::{Backend, Grant, Pending, retry};
 use crate::env;
 use crate::types::error::Result;
 use crate::types::key::Key;
@@ -153,14 +152,18 @@ impl Race {
     }
 
     /// Calls that arrive while one survey is under way share the next.
-    pub(super) fn survey(&self, request: &Request) -> impl Future<Output = Result<Arc<[usize]>>> {
+    pub(super) fn survey(
+        &self,
+        backend: &Arc<dyn Backend>,
+        keys: &[Key],
+    ) -> impl Future<Output = Result<Arc<[usize]>>> {
         let mut latest = locked(&self.survey);
         let earlier = latest.as_ref().and_then(|(survey, _)| survey.upgrade());
         let has_started = latest.as_ref().is_some_and(|(_, started)| started.load(SeqCst));
         if let Some(survey) = earlier.clone().filter(|_| !has_started) {
             return survey;
         }
-        let (backend, keys) = (request.core.backend().clone(), request.keys.clone());
+        let (backend, keys) = (backend.clone(), keys.to_vec());
         let started = Arc::<AtomicBool>::default();
         let starts = started.clone();
         let survey = async move {

@@ -53,7 +53,7 @@ pub(super) async fn take_one(request: &Request, terms: Terms) -> Result<Taken> {
     }
     if request.wait == Wait::Never && count > FEW {
         let race = races.join(name, 0..count);
-        let free = timeout_at(deadline, race.survey(request)).await;
+        let free = timeout_at(deadline, race.survey(request.core.backend(), &request.keys)).await;
         let free =
             free.unwrap_or_else(|| Err(silence())).map_err(|error| search.name(error, first))?;
         let (before, after) = free.split_at(free.partition_point(|index| *index < first));

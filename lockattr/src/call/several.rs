@@ -10,9 +10,9 @@ use futures_util::future::join_all;
 use futures_util::stream::{FuturesOrdered, StreamExt};
 use tokio::time::Instant;
 
-use super::acquire::{Taken, first};
 use super::deadlock::watched;
 use super::request::Request;
+use super::single::{Taken, first};
 use crate::backend::{Bid, Grant, Pending, ReleaseOptions};
 use crate::types::error::{ErrorKind, LockError, Result};
 use crate::types::key::Key;

@@ -24,8 +24,8 @@ impl Core {
             !outliving.has_finishing() && self.backend().is_settled() && self.detector.is_settled()
         };
         until(is_over, limit).await;
-        for lease in outliving.finishing() {
-            env::report(move || lease.hold().policy().site.unfinished(lease.shown_key()));
+        for body in outliving.finishing() {
+            env::report(move || body.site.unfinished(body.key.as_deref()));
         }
         if !self.backend().is_settled() {
             let warning = "some lock releases are unconfirmed; those locks end at their `ttl`";

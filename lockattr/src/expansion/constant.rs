@@ -6,7 +6,7 @@
 
 use std::marker::PhantomData;
 
-use super::{Fallback, Peek};
+use super::peek::{Fallback, Peek};
 
 pub(super) const TEMPLATE_IN_CONSTANT: &str = "this constant has a `<placeholder>`, which would be \
     locked as literal text: write the template in the attribute, as in `key = \"stock:<sku>\"`";

@@ -8,13 +8,14 @@ use std::task::Poll;
 use std::time::Duration;
 
 use futures_util::FutureExt;
+use futures_util::future::BoxFuture;
 use futures_util::stream::{FuturesUnordered, StreamExt};
 use tokio::sync::{Notify, OnceCell};
 use tokio::time::Instant;
 use tracing::Span;
 
 use super::state::{Check, Ending, Fault, State};
-use super::watchdog::{Booking, Watchdog, pause_after_failure, pause_after_renewal};
+use super::watchdog::{Booking, Renewable, Watchdog, pause_after_failure, pause_after_renewal};
 use crate::backend::{Grant, Owner, retry};
 use crate::env;
 use crate::types::error::{LockError, Result};
@@ -316,12 +317,7 @@ impl Hold {
         self.watchdog.book(self, booking, due);
     }
 
-    pub(super) fn book_again(self: &Arc<Self>) {
-        self.step(|state, booking, now| self.book_renewal(state, booking, now));
-    }
-
-    /// Renews for the watchdog, if the hold is still booked for `due`.
-    pub(super) async fn renew_if_due(self: Arc<Self>, due: Instant) {
+    async fn renew_as_booked(self: Arc<Self>, due: Instant) {
         let Some((until, confirmed)) = self.step(|state, booking, now| {
             let until = state.renews_by(now).filter(|_| booking.is_for(due))?;
             self.watchdog.book(
@@ -374,6 +370,16 @@ impl Hold {
 fn report_in(span: Span, emit: impl FnOnce() + Send + 'static) {
     let span = ManuallyDrop::new(span);
     env::report(move || ManuallyDrop::into_inner(span).in_scope(emit));
+}
+
+impl Renewable for Hold {
+    fn renew_if_due(self: Arc<Self>, due: Instant) -> BoxFuture<'static, ()> {
+        Box::pin(self.renew_as_booked(due))
+    }
+
+    fn book_again(self: Arc<Self>) {
+        self.step(|state, booking, now| self.book_renewal(state, booking, now));
+    }
 }
 
 impl Owner for Hold {

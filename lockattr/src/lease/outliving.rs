@@ -3,9 +3,9 @@
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
 
-use super::Lease;
 use crate::env::Process;
 use crate::types::locked;
+use crate::types::telemetry::Site;
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Work {
@@ -14,12 +14,20 @@ pub(crate) enum Work {
     Retained,
 }
 
+/// What a warning says of unfinished work.
+#[derive(Clone)]
+pub(crate) struct Description {
+    pub(crate) site: Site,
+    /// `None` if the client hides keys.
+    pub(crate) key: Option<String>,
+}
+
 #[derive(Default)]
 pub(crate) struct Outliving(Mutex<Entries>);
 
 #[derive(Default)]
 struct Entries {
-    open: BTreeMap<(Work, u64), Lease>,
+    open: BTreeMap<(Work, u64), Description>,
     added: u64,
 }
 
@@ -27,16 +35,16 @@ struct Entries {
 pub(crate) struct Listed(Arc<Outliving>, (Work, u64), Process);
 
 impl Outliving {
-    pub(crate) fn add(self: &Arc<Self>, work: Work, lease: Lease) -> Listed {
+    pub(crate) fn add(self: &Arc<Self>, work: Work, description: Description) -> Listed {
         let mut entries = locked(&self.0);
         entries.added += 1;
         let name = (work, entries.added);
-        entries.open.insert(name, lease);
+        entries.open.insert(name, description);
         Listed(self.clone(), name, Process::current())
     }
 
-    pub(crate) fn finishing(&self) -> Vec<Lease> {
-        locked(&self.0).open.range(..(Work::Retained, 0)).map(|(_, lease)| lease.clone()).collect()
+    pub(crate) fn finishing(&self) -> Vec<Description> {
+        locked(&self.0).open.range(..(Work::Retained, 0)).map(|(_, body)| body.clone()).collect()
     }
 
     pub(crate) fn has_finishing(&self) -> bool {
@@ -50,7 +58,8 @@ impl Outliving {
 
 impl Drop for Listed {
     fn drop(&mut self) {
-        let lease = self.2.is_current().then(|| locked(&self.0.0).open.remove(&self.1));
-        drop(lease);
+        if self.2.is_current() {
+            locked(&self.0.0).open.remove(&self.1);
+        }
     }
 }

@@ -17,9 +17,34 @@ pub struct Retained {
     _keeps: Box<dyn Send + Sync>,
 }
 
+impl Lease {
+    /// Keeps the lock held and renewed until the call has ended and every [`Retained`] is dropped.
+    /// The call does not wait for them, and `max_hold` still ends the hold.
+    ///
+    /// A thread runs on when the call that started it is cancelled, so give it one:
+    ///
+    /// ```
+    /// # fn write_the_file() {}
+    /// #[lockattr::distributed_lock(key = "export", guard = lock)]
+    /// async fn export() -> anyhow::Result<()> {
+    ///     let retained = lock.retain();
+    ///     let work = move || {
+    ///         let _retained = retained;
+    ///         write_the_file();
+    ///     };
+    ///     Ok(tokio::task::spawn_blocking(work).await?)
+    /// }
+    /// ```
+    pub fn retain(&self) -> Retained {
+        let shares = self.shares();
+        let keepers = self.holds().filter_map(Keeper::share).collect();
+        Retained::new(self.clone(), shares, keepers, self.max_hold().map(|(_, end)| end))
+    }
+}
+
 impl Retained {
     /// `shares` are those of a nested call, and `until` is its `max_hold`.
-    pub(super) fn new(
+    fn new(
         lease: Lease,
         shares: Option<Arc<dyn Send + Sync>>,
         keepers: Vec<Keeper>,
@@ -29,11 +54,7 @@ impl Retained {
             return Self { lease, _keeps: Box::new(()) };
         }
         // It leaves the list only once its releases have begun.
-        let kept = (
-            shares,
-            keepers,
-            lease.hold().watchdog().outliving().add(Work::Retained, lease.clone()),
-        );
+        let kept = (shares, keepers, lease.list_as(Work::Retained));
         if until.is_none() {
             return Self { lease, _keeps: Box::new(kept) };
         }

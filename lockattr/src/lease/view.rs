@@ -8,10 +8,11 @@ use futures_util::FutureExt;
 use futures_util::future::{BoxFuture, select_all, try_join_all};
 use tokio::time::Instant;
 
+use super::Keeper;
 use super::hold::Hold;
+use super::outliving::{Description, Listed, Work};
 use super::proof::Proof;
 use super::state::{Check, Fault};
-use super::{Keeper, Retained};
 use crate::backend::retry;
 use crate::env;
 use crate::types::error::{LockError, Result};
@@ -193,29 +194,6 @@ impl Lease {
         env::block_on(async move { lease.prove().await })
     }
 
-    /// Keeps the lock held and renewed until the call has ended and every [`Retained`] is dropped.
-    /// The call does not wait for them, and `max_hold` still ends the hold.
-    ///
-    /// A thread runs on when the call that started it is cancelled, so give it one:
-    ///
-    /// ```
-    /// # fn write_the_file() {}
-    /// #[lockattr::distributed_lock(key = "export", guard = lock)]
-    /// async fn export() -> anyhow::Result<()> {
-    ///     let retained = lock.retain();
-    ///     let work = move || {
-    ///         let _retained = retained;
-    ///         write_the_file();
-    ///     };
-    ///     Ok(tokio::task::spawn_blocking(work).await?)
-    /// }
-    /// ```
-    pub fn retain(&self) -> Retained {
-        let shares = self.nested.as_ref().and_then(|nested| nested.shares.as_ref()?.upgrade());
-        let keepers = self.holds().filter_map(Keeper::share).collect();
-        Retained::new(self.clone(), shares, keepers, self.max_hold().map(|(_, end)| end))
-    }
-
     /// Makes the lease last for at least `span` from now, for `renew = false`. It never shortens a
     /// lease, and `max_hold` still ends it.
     ///
@@ -276,11 +254,22 @@ impl Lease {
         nested.iter().map(|(key, hold)| (key, hold)).chain(own.iter().map(|key| (key, &self.hold)))
     }
 
-    fn holds(&self) -> impl Iterator<Item = &Arc<Hold>> {
+    /// Tells the end of the process of work that goes on under this lease.
+    pub(crate) fn list_as(&self, work: Work) -> Listed {
+        let key = self.shown_key().map(str::to_owned);
+        let description = Description { site: self.hold.policy().site, key };
+        self.hold.watchdog().outliving().add(work, description)
+    }
+
+    pub(super) fn shares(&self) -> Option<Arc<dyn Send + Sync>> {
+        self.nested.as_ref()?.shares.as_ref()?.upgrade()
+    }
+
+    pub(super) fn holds(&self) -> impl Iterator<Item = &Arc<Hold>> {
         self.nested.iter().flat_map(|nested| &nested.others).chain([&self.hold])
     }
 
-    fn max_hold(&self) -> Option<(Duration, Instant)> {
+    pub(super) fn max_hold(&self) -> Option<(Duration, Instant)> {
         self.nested.as_ref()?.max_hold
     }
 

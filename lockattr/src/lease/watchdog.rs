@@ -11,11 +11,10 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
 
-use futures_util::future::OptionFuture;
+use futures_util::future::{BoxFuture, OptionFuture};
 use tokio::sync::Notify;
 use tokio::time::Instant;
 
-use super::hold::Hold;
 use super::outliving::Outliving;
 use crate::backend::Backend;
 use crate::env::{self, Process};
@@ -28,6 +27,14 @@ const BURST: usize = 512;
 
 /// Timers stand still while the machine is suspended, so the task looks for a suspension this often.
 const LONGEST_SLEEP: Duration = Duration::from_secs(1);
+
+/// A hold, as the schedule sees it.
+pub(super) trait Renewable: Send + Sync {
+    /// Renews it, if it is still booked for `due`.
+    fn renew_if_due(self: Arc<Self>, due: Instant) -> BoxFuture<'static, ()>;
+
+    fn book_again(self: Arc<Self>);
+}
 
 pub(crate) struct Watchdog {
     backend: Arc<dyn Backend>,
@@ -44,7 +51,7 @@ pub(crate) struct Watchdog {
 #[derive(Default)]
 struct Schedule {
     /// By time, then by the booking's number.
-    due: BTreeMap<(Instant, u64), Arc<Hold>>,
+    due: BTreeMap<(Instant, u64), Arc<dyn Renewable>>,
     wakes_at: Option<Instant>,
     is_running: bool,
 }
@@ -119,7 +126,7 @@ impl Watchdog {
 
     pub(super) fn book(
         self: &Arc<Self>,
-        hold: &Arc<Hold>,
+        hold: &Arc<impl Renewable + 'static>,
         booking: &mut Booking,
         due: Option<Instant>,
     ) {
@@ -143,7 +150,7 @@ impl Watchdog {
     }
 
     /// Counts a disruption, and gives the holds to book again. Any that is booked later sees the new count.
-    fn disrupt(&self) -> Vec<Arc<Hold>> {
+    fn disrupt(&self) -> Vec<Arc<dyn Renewable>> {
         self.disruptions.fetch_add(1, Ordering::SeqCst);
         locked(&self.schedule).due.values().cloned().collect()
     }
@@ -163,7 +170,7 @@ impl Watchdog {
         schedule.wakes_at = next;
         drop(schedule);
         for ((due, _), hold) in ready {
-            self.backend.spawn(Box::pin(hold.renew_if_due(due)));
+            self.backend.spawn(hold.renew_if_due(due));
         }
         next
     }
@@ -201,7 +208,7 @@ async fn watch(watchdog: Weak<Watchdog>, sooner: Arc<Notify>, disrupted: Arc<Not
             () = disrupted.notified() => {
                 let holds = watchdog.upgrade().map(|watchdog| watchdog.disrupt());
                 for burst in holds.unwrap_or_default().chunks(BURST) {
-                    burst.iter().for_each(Hold::book_again);
+                    burst.iter().cloned().for_each(Renewable::book_again);
                     tokio::task::yield_now().await;
                 }
             }
@@ -216,6 +223,7 @@ mod tests {
 
     use super::*;
     use crate::backend::{Settings, in_memory};
+    use crate::lease::hold::Hold;
     use crate::lease::state_test::PLAIN;
 
     fn watchdog() -> Arc<Watchdog> {

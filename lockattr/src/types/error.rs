@@ -7,7 +7,7 @@ use std::time::Duration;
 use std::{fmt, io};
 
 use super::info::Holder;
-use super::options::Limit;
+use super::terms::Limit;
 
 const CYCLE: &str = "this wait was ended to break a deadlock";
 

@@ -3,7 +3,7 @@
 use std::fmt;
 use std::time::Duration;
 
-use super::options::{Limit, Terms};
+use super::terms::{Limit, Terms};
 use super::token::{self, Stamp, Token};
 
 /// How many waiters a snapshot names: more than an operator reads, and few enough for a cheap request.

@@ -7,6 +7,7 @@ pub(crate) mod key;
 pub(crate) mod options;
 pub(crate) mod receipt;
 pub(crate) mod telemetry;
+mod terms;
 pub(crate) mod time;
 pub(crate) mod token;
 

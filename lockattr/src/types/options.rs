@@ -6,28 +6,10 @@ use tokio::time::Instant;
 
 use super::error::{LockError, Result};
 use super::telemetry::Site;
+pub(crate) use super::terms::{Limit, Terms};
 
 /// It covers a monthly job. A longer span is most likely in the wrong unit.
 pub(crate) const MAX_TTL: Duration = Duration::from_secs(30 * 86_400);
-
-/// The most holders that a caller tolerates, itself included. It is all that tells a mutex, a
-/// semaphore and a reader apart.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) struct Limit(pub(crate) u32);
-
-impl Limit {
-    pub(crate) const EXCLUSIVE: Self = Self(1);
-    pub(crate) const READ: Self = Self(u32::MAX);
-}
-
-/// The options that a backend enforces.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) struct Terms {
-    pub(crate) ttl: Duration,
-    pub(crate) limit: Limit,
-    /// The holder means to keep the lease alive.
-    pub(crate) renewed: bool,
-}
 
 /// The options that last as long as the lease.
 #[derive(Clone, Copy)]

@@ -6,7 +6,7 @@ use tokio::time::sleep;
 use turmoil::net::{TcpListener, TcpStream};
 
 use super::resp::{self, Bytes, Reply, number};
-use super::{Shared, TICK, execute};
+use super::{Shared, TICK, lua};
 
 pub const PORT: u16 = 6379;
 
@@ -62,6 +62,31 @@ async fn serve(server: &Shared, mut stream: TcpStream, id: u64) -> std::io::Resu
             stream.write_all(&output).await?;
         }
     }
+}
+
+/// Any command that needs no connection.
+pub(super) fn execute(server: &Shared, words: &[Bytes]) -> Reply {
+    let hash = match words[0].to_ascii_lowercase().as_slice() {
+        b"eval" => {
+            let hash = lua::compile(&words[1]);
+            server.borrow_mut().scripts.insert(hash.clone());
+            hash
+        }
+        b"evalsha" if server.borrow().scripts.contains(&words[1]) => words[1].clone(),
+        b"evalsha" => return Reply::Error("NOSCRIPT No matching script.".into()),
+        _ => return server.borrow_mut().run(words),
+    };
+    let (keys, arguments) = words[3..].split_at(number(&words[2]).unwrap_or(0) as usize);
+    if keys.len() > 1 && server.borrow().is_sharded {
+        return Reply::Error("CROSSSLOT Keys in request don't hash to the same slot".into());
+    }
+    let reply = lua::run(server, &hash, keys, arguments);
+    if let Reply::Error(error) = &reply
+        && !error.contains("READONLY")
+    {
+        server.borrow_mut().script_error = Some(error.clone());
+    }
+    reply
 }
 
 struct Connection<'a> {

@@ -22,7 +22,7 @@ use tokio::sync::mpsc::UnboundedSender;
 
 use data::{Data, Entry};
 pub use listen::{PORT, listen};
-use resp::{Bytes, Reply, number};
+use resp::{Bytes, Reply};
 
 const EPOCH_MICROS: i64 = 1_800_000_000_000_000;
 
@@ -244,31 +244,6 @@ impl Server {
             (name, arguments) => self.data.run(name, arguments, self.now()),
         }
     }
-}
-
-/// Any command that needs no connection.
-fn execute(server: &Shared, words: &[Bytes]) -> Reply {
-    let hash = match words[0].to_ascii_lowercase().as_slice() {
-        b"eval" => {
-            let hash = lua::compile(&words[1]);
-            server.borrow_mut().scripts.insert(hash.clone());
-            hash
-        }
-        b"evalsha" if server.borrow().scripts.contains(&words[1]) => words[1].clone(),
-        b"evalsha" => return Reply::Error("NOSCRIPT No matching script.".into()),
-        _ => return server.borrow_mut().run(words),
-    };
-    let (keys, arguments) = words[3..].split_at(number(&words[2]).unwrap_or(0) as usize);
-    if keys.len() > 1 && server.borrow().is_sharded {
-        return Reply::Error("CROSSSLOT Keys in request don't hash to the same slot".into());
-    }
-    let reply = lua::run(server, &hash, keys, arguments);
-    if let Reply::Error(error) = &reply
-        && !error.contains("READONLY")
-    {
-        server.borrow_mut().script_error = Some(error.clone());
-    }
-    reply
 }
 
 impl View {

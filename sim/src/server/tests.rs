@@ -2,8 +2,9 @@
 
 use redis::{ConnectionLike, Value};
 
+use super::Server;
+use super::listen::execute;
 use super::resp::{Bytes, Reply};
-use super::{Server, execute};
 
 /// Errors by their code only, and a time left by its thousands of seconds.
 fn comparable(reply: Reply) -> Reply {

@@ -10,12 +10,7 @@ use simulated_system::reached;
 
 use super::Witness;
 use crate::call::{Call, Form, Kind};
-use crate::scenario::{LONGEST_TTL, Topology, ms};
-
-/// The least that `span` lasts on a server whose clock is fast, and rounds to milliseconds.
-pub fn at_least(span: Duration) -> Duration {
-    span.mul_f64(0.99).saturating_sub(ms(2))
-}
+use crate::scenario::{LONGEST_TTL, Topology, at_least, ms};
 
 fn client_of(lease: &Lease) -> &str {
     &lease.token()[..42]

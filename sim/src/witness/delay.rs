@@ -5,10 +5,10 @@ use std::time::Duration;
 use lockattr::{Lease, LockError};
 use simulated_system::reached;
 
-use super::{Witness, at_least};
+use super::Witness;
 use crate::call::Kind;
 use crate::history::Delay;
-use crate::scenario::ms;
+use crate::scenario::{at_least, ms};
 use crate::waits::Waits;
 
 /// An `Err` straight after a wait of this length counts as the body's own timeout.

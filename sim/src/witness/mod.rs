@@ -14,12 +14,10 @@ use lockattr::{ErrorKind, Lease, LockError};
 use simulated_system::reached;
 
 use crate::call::{Call, Failure, Form, Kind, OnLost};
-use crate::process::{SALE, STEADY};
 use crate::rings::{self, Party};
-use crate::scenario::{Fault, LONGEST_TTL, RECOVERED, STALL, Topology, ms};
+use crate::scenario::{Fault, LONGEST_TTL, RECOVERED, SALE, STALL, STEADY, Topology, ms};
 use crate::waits::Waits;
 use crate::world::{Phase, World};
-pub use causes::at_least;
 
 pub struct Witness {
     world: Rc<World>,

@@ -17,7 +17,7 @@ mod lane;
 mod lanes;
 mod link;
 #[cfg(test)]
-pub(super) mod model;
+pub(super) mod model_test;
 mod options;
 mod schema;
 mod server;

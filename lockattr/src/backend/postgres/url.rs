@@ -182,7 +182,7 @@ fn timeouts(options: &Options) -> Result<Timeouts, String> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::backend::properties::{SECRET, encoded, pasted_password, seeded};
+    use crate::backend::properties_test::{SECRET, encoded, pasted_password, seeded};
     use proptest::prelude::*;
 
     fn parsed(url: &str) -> Result<(Vec<Host>, Config)> {

@@ -155,7 +155,7 @@ fn key(hex: &str) -> Option<Key> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::backend::properties::seeded;
+    use crate::backend::properties_test::seeded;
     use proptest::prelude::*;
 
     proptest! {

@@ -6,7 +6,7 @@
 
 mod boards;
 #[cfg(test)]
-pub(super) mod model;
+pub(super) mod model_test;
 mod native;
 mod probe;
 mod quorum;

@@ -246,7 +246,7 @@ impl Queries for Native {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::backend::properties::seeded;
+    use crate::backend::properties_test::seeded;
     use proptest::prelude::*;
 
     proptest! {

@@ -200,7 +200,7 @@ pub(super) async fn lock_keys(
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::backend::properties::{any_reply, bulk, damaged, seeded};
+    use crate::backend::properties_test::{any_reply, bulk, damaged, seeded};
     use proptest::prelude::*;
 
     fn read<T>(reader: &Reader<T>, value: Value) -> Option<T> {

@@ -10,9 +10,11 @@ use tokio::sync::Notify;
 use tokio::time::Instant;
 
 use super::Remote;
-use super::line::Failure;
+use super::line::{Failure, Line};
+use super::lines::Change;
 use super::store::{Holding, Report, Sent};
 use crate::backend::timing::SILENCE;
+use crate::env;
 use crate::types::error::{LockError, Result};
 use crate::types::key::Key;
 use crate::types::locked;
@@ -24,6 +26,18 @@ enum Event {
     /// With the place's serial, and when the request was sent.
     Confirmed((u64, Instant, Result<bool>)),
     Woken,
+}
+
+impl Remote {
+    /// Changes the key's line, which is started if there is none.
+    pub(super) fn open_line<T>(self: &Arc<Self>, key: &Key, change: impl Change<T>) -> T {
+        let new = || Line::new(self.store.abilities(key), self.mint.clone(), Instant::now());
+        let (result, sooner) = self.lines.open(key, new, change);
+        if let Some(sooner) = sooner {
+            env::spawn_background(drive(self.clone(), key.clone(), sooner));
+        }
+        result
+    }
 }
 
 pub(super) async fn drive(remote: Arc<Remote>, key: Key, sooner: Arc<Notify>) {

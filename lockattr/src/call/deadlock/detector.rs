@@ -14,12 +14,12 @@ use tokio::time::{Instant, sleep};
 
 use super::graph::{Graph, Ring};
 use super::note::{Board, Note};
-use super::survey::{self, Survey};
-use crate::call::{Core, Request};
+use super::survey::{self, Survey, Surveyor};
 use crate::env;
 use crate::types::error::{ErrorKind, LockError};
 use crate::types::key::Key;
 use crate::types::locked;
+use crate::types::options::Limit;
 use crate::types::time::millis;
 use crate::types::token::Token;
 
@@ -36,8 +36,10 @@ const BOARD_TTL: Duration = Duration::from_secs(2);
 /// Only the oldest of a client's waits are followed, as many as one survey can look at.
 const MAX_NOTES: usize = 1024;
 
-#[derive(Default)]
-pub(crate) struct Detector(Mutex<Waits>);
+pub(crate) struct Detector {
+    pub(super) surveyor: Surveyor,
+    waits: Mutex<Waits>,
+}
 
 #[derive(Default)]
 struct Waits {
@@ -61,20 +63,20 @@ struct Open<'a>(&'a Detector, u64);
 
 impl Drop for Open<'_> {
     fn drop(&mut self) {
-        let closed = locked(&self.0.0).open.remove(&self.1);
+        let closed = locked(&self.0.waits).open.remove(&self.1);
         drop(closed);
     }
 }
 
 /// The task, which a runtime may also drop.
 struct Running {
-    core: Arc<Core>,
+    detector: Arc<Detector>,
     has_retired: bool,
 }
 
 impl Drop for Running {
     fn drop(&mut self) {
-        let mut waits = locked(&self.core.detector.0);
+        let mut waits = locked(&self.detector.waits);
         waits.tasks -= 1;
         if !self.has_retired {
             waits.epoch = None;
@@ -83,82 +85,84 @@ impl Drop for Running {
 }
 
 impl Detector {
+    pub(crate) fn new(surveyor: Surveyor) -> Arc<Self> {
+        Arc::new(Self { surveyor, waits: Mutex::default() })
+    }
+
     pub(super) async fn until_chosen(
-        request: &Request,
+        self: &Arc<Self>,
+        token: Token,
+        limit: Limit,
+        deadline: Option<Instant>,
         wants: &[Key],
         holds: Vec<(Key, u64)>,
     ) -> Option<LockError> {
-        let (core, token, (choose, chosen)) = (&request.core, request.token(), oneshot::channel());
+        let (choose, chosen) = oneshot::channel();
         let is_first = {
-            let mut waits = locked(&core.detector.0);
+            let mut waits = locked(&self.waits);
             let is_first = waits.epoch.is_none();
             waits.tasks += usize::from(is_first);
             let (then, unix) =
                 *waits.epoch.get_or_insert_with(|| (Instant::now(), env::unix_millis()));
-            let ends =
-                request.wait.deadline().map_or(u64::MAX, |deadline| unix + millis(deadline - then));
-            let note = Note {
-                ends,
-                token: token.text,
-                limit: request.policy.limit,
-                holds,
-                wants: wants.into(),
-            };
+            let ends = deadline.map_or(u64::MAX, |deadline| unix + millis(deadline - then));
+            let note = Note { ends, token: token.text, limit, holds, wants: wants.into() };
             waits.open.insert(token.serial, (Arc::new(note), choose));
             is_first
         };
-        let _open = Open(&core.detector, token.serial);
+        let _open = Open(self, token.serial);
         if is_first {
-            core.backend().spawn(Box::pin(run(Running { core: core.clone(), has_retired: false })));
+            let running = Running { detector: self.clone(), has_retired: false };
+            self.surveyor.backend.spawn(Box::pin(run(running)));
         }
         env::shielded(chosen).await.ok()
     }
 
     /// False while the board still shows waits that have all ended.
     pub(crate) fn is_settled(&self) -> bool {
-        let waits = locked(&self.0);
+        let waits = locked(&self.waits);
         waits.tasks == 0 || !waits.open.is_empty()
     }
 
     fn notes(&self) -> Vec<Arc<Note>> {
-        locked(&self.0).open.values().take(MAX_NOTES).map(|(note, _)| note.clone()).collect()
+        locked(&self.waits).open.values().take(MAX_NOTES).map(|(note, _)| note.clone()).collect()
     }
 
     /// True if no wait is left, and the task is to end.
     fn retires(&self) -> bool {
-        let mut waits = locked(&self.0);
+        let mut waits = locked(&self.waits);
         let is_idle = waits.open.is_empty();
         waits.epoch.take_if(|_| is_idle).is_some()
     }
 }
 
 async fn run(mut running: Running) {
-    let core = running.core.clone();
-    let (name, mut suspicions) = (Board::name(core.prefix(), core.mint.client()), BTreeMap::new());
+    let detector = running.detector.clone();
+    let (name, mut suspicions) =
+        (Board::name(&detector.surveyor.prefix, &detector.surveyor.client), BTreeMap::new());
     let surveys = async {
-        while !core.detector.retires() {
-            let cost = look(&core, &mut suspicions).await;
+        while !detector.retires() {
+            let cost = look(&detector, &mut suspicions).await;
             sleep(PAUSE + PAUSE_PER_REQUEST * u32::try_from(cost).unwrap_or(u32::MAX)).await;
         }
     };
     tokio::select! {
         biased;
-        never = keep_posting(&core, &name) => match never {},
+        never = keep_posting(&detector, &name) => match never {},
         () = surveys => running.has_retired = true,
     }
-    if let Some(boards) = core.backend().queries().boards() {
+    if let Some(boards) = detector.surveyor.backend.queries().boards() {
         let _ = boards.post(&name, &Board::default().print(), Duration::from_millis(1)).await;
     }
 }
 
-async fn keep_posting(core: &Core, name: &Key) -> Infallible {
-    while let Some(boards) = core.backend().queries().boards() {
-        let version = locked(&core.detector.0).version + 1;
+async fn keep_posting(detector: &Detector, name: &Key) -> Infallible {
+    while let Some(boards) = detector.surveyor.backend.queries().boards() {
+        let version = locked(&detector.waits).version + 1;
         match boards
-            .post(name, &Board { version, notes: core.detector.notes() }.print(), BOARD_TTL)
+            .post(name, &Board { version, notes: detector.notes() }.print(), BOARD_TTL)
             .await
         {
-            Ok(()) => locked(&core.detector.0).version = version,
+            Ok(()) => locked(&detector.waits).version = version,
             Err(error) if error.kind() == ErrorKind::Config => break,
             Err(_) => {}
         }
@@ -168,9 +172,9 @@ async fn keep_posting(core: &Core, name: &Key) -> Infallible {
 }
 
 /// One survey, and what follows from it. Gives its cost.
-async fn look(core: &Core, suspicions: &mut BTreeMap<Arc<str>, Suspicion>) -> usize {
-    let survey = Survey::from(core, core.detector.notes()).await;
-    let is_own = |note: &Note| *note.client() == **core.mint.client();
+async fn look(detector: &Detector, suspicions: &mut BTreeMap<Arc<str>, Suspicion>) -> usize {
+    let survey = Survey::from(&detector.surveyor, detector.notes()).await;
+    let is_own = |note: &Note| *note.client() == *detector.surveyor.client;
     let (mut earlier, mut new) = (std::mem::take(suspicions), Vec::new());
     for ring in Graph::new(&survey).rings(is_own) {
         let Some(token) = ring.steps.first().map(|(note, ..)| note.token.clone()) else { continue };
@@ -181,7 +185,7 @@ async fn look(core: &Core, suspicions: &mut BTreeMap<Arc<str>, Suspicion>) -> us
         match earlier.remove(&token).filter(|old| {
             old.evidence == ring.evidence && old.versions.values().all(|version| *version > 0)
         }) {
-            Some(old) if old.versions.iter().all(is_fresh) => choose(core, &token, &ring),
+            Some(old) if old.versions.iter().all(is_fresh) => choose(detector, &token, &ring),
             Some(old) => drop(suspicions.insert(token, old)),
             None => new.push((token, ring)),
         }
@@ -195,7 +199,7 @@ async fn look(core: &Core, suspicions: &mut BTreeMap<Arc<str>, Suspicion>) -> us
             .collect()
     };
     let all: BTreeSet<_> = new.iter().flat_map(|(_, ring)| clients(ring)).collect();
-    let boards = survey::read(core, all.into_iter().collect()).await;
+    let boards = survey::read(&detector.surveyor, all.into_iter().collect()).await;
     for (token, ring) in new {
         let version =
             |client: &str| (client.to_owned(), boards.get(client).map_or(0, |board| board.version));
@@ -205,15 +209,15 @@ async fn look(core: &Core, suspicions: &mut BTreeMap<Arc<str>, Suspicion>) -> us
     survey.cost()
 }
 
-fn choose(core: &Core, token: &str, ring: &Ring<'_>) {
-    let short = |key: &Key| core.prefix().short(key).to_owned();
+fn choose(detector: &Detector, token: &str, ring: &Ring<'_>) {
+    let short = |key: &Key| detector.surveyor.prefix.short(key).to_owned();
     let told = ring.steps.iter().map(|(note, key, holder)| {
         format!("{} waits for {:?}, held by {holder}", note.waiter(), short(key))
     });
     let keys = ring.steps.iter().map(|(_, key, _)| short(key)).collect();
     let holder = ring.steps.first().map(|(.., holder)| (*holder).clone());
     let error = LockError::in_cycle(keys, holder, &told.collect::<Vec<_>>().join("; "));
-    let chosen = locked(&core.detector.0).open.remove(&Token::from_text(token).serial);
+    let chosen = locked(&detector.waits).open.remove(&Token::from_text(token).serial);
     if let Some((_, choose)) = chosen {
         let _ = choose.send(error);
     }

@@ -19,7 +19,7 @@ use futures_util::future::BoxFuture;
 use tokio::time::sleep;
 
 use super::Core;
-use super::reentry::Frame;
+use super::frame::Frame;
 use super::request::Request;
 use crate::env;
 use crate::lease::Lease;
@@ -30,6 +30,7 @@ use crate::types::options::Wait;
 pub(super) use detector::Detector;
 use graph::Graph;
 use survey::Survey;
+pub(super) use survey::Surveyor;
 
 /// A shorter wait is not followed. Most end sooner, and so cost no request.
 const BRIEF: Duration = Duration::from_millis(200);
@@ -59,7 +60,8 @@ pub(super) fn watched<'a, T: Send + 'a>(
         if holds.is_empty() {
             return None;
         }
-        Detector::until_chosen(request, wants, holds).await
+        let (limit, deadline) = (request.policy.limit, request.wait.deadline());
+        request.core.detector.until_chosen(request.token(), limit, deadline, wants, holds).await
     };
     Box::pin(async move {
         tokio::select! {
@@ -90,7 +92,7 @@ pub struct Blocked {
 
 /// Every note that any client has posted.
 pub(crate) async fn blocked_calls(core: &Core) -> Result<Vec<Blocked>> {
-    let survey = Survey::of_all(core).await?;
+    let survey = Survey::of_all(&core.detector.surveyor).await?;
     let graph = Graph::new(&survey);
     let rings = graph.rings(|_| true);
     let short = |key: &Key| core.prefix().short(key).to_owned();

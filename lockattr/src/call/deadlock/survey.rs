@@ -6,16 +6,29 @@ use std::sync::Arc;
 use futures_util::future::join_all;
 
 use super::note::{Board, Note};
-use crate::call::Core;
+use crate::backend::Backend;
 use crate::types::error::Result;
 use crate::types::info::{Holder, LockInfo};
-use crate::types::key::Key;
+use crate::types::key::{Key, Prefix};
 
 /// Bounds the requests of one survey to a few batches.
 const MAX_KEYS: usize = 1024;
 
 /// Each key of a survey may lead to another client.
 const MAX_BOARDS: usize = 1024;
+
+/// The client that looks.
+pub(crate) struct Surveyor {
+    pub(super) backend: Arc<dyn Backend>,
+    pub(super) prefix: Prefix,
+    pub(super) client: Arc<str>,
+}
+
+impl Surveyor {
+    pub(crate) fn new(backend: Arc<dyn Backend>, prefix: Prefix, client: Arc<str>) -> Self {
+        Self { backend, prefix, client }
+    }
+}
 
 #[derive(Default)]
 pub(super) struct Survey {
@@ -28,11 +41,11 @@ pub(super) struct Survey {
 
 impl Survey {
     /// Waits that end before all of `own` are left out, since cycles through them are not ours to break.
-    pub(super) async fn from(core: &Core, own: Vec<Arc<Note>>) -> Self {
+    pub(super) async fn from(surveyor: &Surveyor, own: Vec<Arc<Note>>) -> Self {
         let (mut survey, mut notes) = (Self::default(), BTreeSet::from_iter(own.iter().cloned()));
         let (first, mut frontier) = (notes.first().cloned(), own);
         while !frontier.is_empty() {
-            let keys = survey.inspect(core, &frontier).await;
+            let keys = survey.inspect(surveyor, &frontier).await;
             // Each token with the first key that it lies on.
             let mut holders = BTreeMap::new();
             for key in keys.iter().rev() {
@@ -41,7 +54,7 @@ impl Survey {
             }
             let clients: BTreeSet<_> = holders.keys().map(|(client, _)| *client).collect();
             let is_new = |client: &&str| {
-                **client != **core.mint.client() && !survey.boards.contains_key(*client)
+                **client != *surveyor.client && !survey.boards.contains_key(*client)
             };
             let new = clients
                 .iter()
@@ -49,7 +62,7 @@ impl Survey {
                 .filter(is_new)
                 .take(MAX_BOARDS - survey.boards.len())
                 .collect();
-            survey.boards.extend(read(core, new).await);
+            survey.boards.extend(read(surveyor, new).await);
 
             frontier = Vec::new();
             for (client, board) in
@@ -70,27 +83,28 @@ impl Survey {
         Self { notes: notes.into_iter().collect(), ..survey }
     }
 
-    pub(super) async fn of_all(core: &Core) -> Result<Self> {
-        let (mut survey, start) = (Self::default(), Board::name(core.prefix(), ""));
-        let Some(boards) = core.backend().queries().boards() else { return Ok(survey) };
+    pub(super) async fn of_all(surveyor: &Surveyor) -> Result<Self> {
+        let (mut survey, start) = (Self::default(), Board::name(&surveyor.prefix, ""));
+        let Some(boards) = surveyor.backend.queries().boards() else { return Ok(survey) };
         let names = BTreeSet::from_iter(boards.names(&start).await?);
         let boards =
-            read(core, names.iter().filter_map(|name| name.strip_prefix(&*start)).collect()).await;
+            read(surveyor, names.iter().filter_map(|name| name.strip_prefix(&*start)).collect())
+                .await;
         let mut notes: Vec<_> = boards.into_values().flat_map(|board| board.notes).collect();
         notes.sort();
-        survey.inspect(core, &notes).await;
+        survey.inspect(surveyor, &notes).await;
         Ok(Self { notes, ..survey })
     }
 
     /// Gives the keys that are new.
-    async fn inspect(&mut self, core: &Core, notes: &[Arc<Note>]) -> BTreeSet<Key> {
+    async fn inspect(&mut self, surveyor: &Surveyor, notes: &[Arc<Note>]) -> BTreeSet<Key> {
         let mut keys = BTreeSet::new();
         for key in notes.iter().flat_map(|note| &note.wants) {
             if !self.locks.contains_key(key) && self.locks.len() + keys.len() < MAX_KEYS {
                 keys.insert(key.clone());
             }
         }
-        let locks = join_all(keys.iter().map(|key| core.backend().inspect(key))).await;
+        let locks = join_all(keys.iter().map(|key| surveyor.backend.inspect(key))).await;
         let locks =
             locks.into_iter().map(|lock| lock.ok().flatten().unwrap_or_else(LockInfo::free));
         self.locks.extend(keys.iter().cloned().zip(locks));
@@ -105,10 +119,10 @@ impl Survey {
 }
 
 /// A board that is missing or cannot be read is empty, with version 0.
-pub(super) async fn read(core: &Core, clients: Vec<&str>) -> BTreeMap<String, Board> {
-    let Some(boards) = core.backend().queries().boards() else { return BTreeMap::new() };
+pub(super) async fn read(surveyor: &Surveyor, clients: Vec<&str>) -> BTreeMap<String, Board> {
+    let Some(boards) = surveyor.backend.queries().boards() else { return BTreeMap::new() };
     let texts =
-        join_all(clients.iter().map(|client| boards.read(&Board::name(core.prefix(), client))))
+        join_all(clients.iter().map(|client| boards.read(&Board::name(&surveyor.prefix, client))))
             .await;
     let parse = |text: Result<Option<String>>| Board::parse(&text.ok()??);
     clients

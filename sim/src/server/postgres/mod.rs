@@ -12,10 +12,11 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 
 use fastrand::Rng;
+use tokio::sync::mpsc::UnboundedSender;
 
 pub use instance::{DATABASE, Instance};
 pub use relay::{PORT, listen};
-use session::Session;
+use session::{Message, Session};
 
 /// A lease is in `locks` until it has had a rival, and then in `holders`. A place has no token here.
 const ROWS: &str = "CREATE VIEW simulation.rows AS
@@ -30,6 +31,12 @@ const ROWS: &str = "CREATE VIEW simulation.rows AS
 /// Each holder's token, and its expiry on the server's clock.
 pub type Leases = Vec<(String, i64)>;
 
+struct Connection {
+    session: Session,
+    outbox: UnboundedSender<Message>,
+    listens: bool,
+}
+
 /// One run's database.
 pub struct Database {
     socket: PathBuf,
@@ -41,7 +48,7 @@ pub struct Database {
     blocker: Option<Session>,
     /// What it has read since the last statement of anyone else.
     known: BTreeMap<String, Leases>,
-    connections: BTreeMap<u64, relay::Connection>,
+    connections: BTreeMap<u64, Connection>,
 }
 
 /// The simulator's keys have no quotes or backslashes.

@@ -10,9 +10,9 @@ use tokio::sync::mpsc::{UnboundedSender, unbounded_channel};
 use tokio::time::sleep;
 use turmoil::net::{TcpListener, TcpStream};
 
-use super::Database;
 use super::instance::NOTIFIED;
 use super::session::{Message, Session, fields, number};
+use super::{Connection, Database};
 use crate::server::{Server, Shared, TICK};
 
 pub const PORT: u16 = 5432;
@@ -21,12 +21,6 @@ pub const PORT: u16 = 5432;
 const STATEMENT_COST: Duration = Duration::from_micros(200);
 
 const LOCK_NOT_AVAILABLE: &str = "C55P03";
-
-pub struct Connection {
-    session: Session,
-    outbox: UnboundedSender<Message>,
-    listens: bool,
-}
 
 /// Ends the real connection with the simulated one, even if the host crashes.
 struct Relay<'a> {

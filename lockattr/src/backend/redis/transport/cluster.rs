@@ -323,7 +323,7 @@ impl Topology for Arc<Cluster> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::backend::properties::{any_reply, bulk, damaged, seeded};
+    use crate::backend::properties_test::{any_reply, bulk, damaged, seeded};
     use proptest::prelude::*;
 
     fn slot_map((first, last): (u16, u16), host: &str, port: u16) -> Value {

@@ -316,7 +316,7 @@ impl Topology for Arc<Sentinel> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::backend::properties::seeded;
+    use crate::backend::properties_test::seeded;
     use proptest::prelude::*;
 
     fn fields() -> impl Strategy<Value = Fields> {

@@ -242,7 +242,7 @@ fn decode(text: &str) -> Result<String, String> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::backend::properties::{SECRET, encoded, pasted_password, seeded};
+    use crate::backend::properties_test::{SECRET, encoded, pasted_password, seeded};
     use proptest::prelude::*;
 
     fn read(text: &str) -> (String, Option<(String, String)>, i64) {

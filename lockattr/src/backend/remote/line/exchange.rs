@@ -8,7 +8,7 @@ use super::places::{Asking, Count, Place, Stage};
 use super::polling::Polling;
 use super::queued::MAX_PLACES;
 use super::waiters::{Manner, Ticket};
-use super::{Line, Strategy};
+use super::{InFlight, Line, Strategy};
 use crate::backend::remote::outcome::Heard;
 use crate::backend::remote::store::{Answer, Batch, Held, Report};
 use crate::backend::remote::timing::{is_fit_to_pass_on, is_worth_taking, trusted_until};
@@ -27,16 +27,6 @@ pub(crate) struct Step {
     /// The request in flight is to be withdrawn if it has not left yet.
     pub(crate) withdraw: bool,
     pub(crate) next: Option<Instant>,
-}
-
-pub(super) struct InFlight {
-    sent: Instant,
-    /// The serial of each ask.
-    asked: Vec<u64>,
-    /// The waiters whose single attempts it decides.
-    attempts: Vec<Ticket>,
-    /// How many places were handed the key since it left. Its report may still count them.
-    handed: usize,
 }
 
 type Warning = (Site, LockError);

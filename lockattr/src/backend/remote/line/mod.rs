@@ -35,7 +35,6 @@ use crate::types::info::Holder;
 use crate::types::receipt::Receipt;
 use crate::types::token::{Mint, Token};
 pub(super) use batched::{MAX_RUN, Run};
-use exchange::InFlight;
 pub(super) use exchange::{Failure, Step};
 pub(super) use places::Offer;
 use places::{Place, Places, Stage};
@@ -78,6 +77,16 @@ pub(super) enum End {
     Refused(Evidence),
     /// The waiter was not polled in time, and must join again.
     Lapsed,
+}
+
+struct InFlight {
+    sent: Instant,
+    /// The serial of each ask.
+    asked: Vec<u64>,
+    /// The waiters whose single attempts it decides.
+    attempts: Vec<Ticket>,
+    /// How many places were handed the key since it left. Its report may still count them.
+    handed: usize,
 }
 
 impl Line {

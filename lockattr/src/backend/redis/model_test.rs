@@ -22,7 +22,7 @@ pub(in crate::backend) struct Lua {
 
 impl Lua {
     pub(in crate::backend) fn new(server: &Server, key: &str) -> Self {
-        let source = [include_str!("scripts/model_clock.lua"), &super::native::source()].concat();
+        let source = [include_str!("scripts/clock_test.lua"), &super::native::source()].concat();
         let script = redis::Script::new(&source);
         Self { redis: server.connect().unwrap(), script, key: key.into(), elapsed: 0 }
     }
