@@ -4,7 +4,6 @@
 //! (`expand`, `parameters`). The expansion is a thin call into the library and holds no locking logic.
 
 mod check;
-mod duration;
 mod escape;
 mod expand;
 mod fixed_text;

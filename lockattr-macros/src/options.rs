@@ -8,9 +8,9 @@ use syn::parse::{Parse, ParseStream};
 use syn::{Error, Expr, ExprLit, Ident, Lit, LitStr, Path, Result, Token};
 
 use crate::keys::{self, Source};
+use crate::suggest;
 use crate::syntax::{string, ungroup};
 use crate::template::{self, Piece};
-use crate::{duration, suggest};
 
 const NAMES: [&str; 25] = [
     "key",
@@ -224,13 +224,13 @@ fn time(name: &Ident, value: Expr) -> Result<Time> {
             };
             let message = format!(
                 "`{name}` needs a unit, in quotes: write \"{number}s\" or \"{number}ms\", or give a `Duration`; {}",
-                duration::UNIT_NAMES
+                lockattr_duration::UNIT_NAMES
             );
             return Err(Error::new_spanned(value, message));
         }
         _ => return Ok(Time::Computed(Box::new(value))),
     };
-    duration::parse(&text)
+    lockattr_duration::parse(&text)
         .map(|duration| Time::Known(duration, span))
         .map_err(|cause| Error::new(span, format!("`{name}` is not a duration: {cause}")))
 }

@@ -3,8 +3,6 @@
 mod answer;
 mod blockers;
 mod doctor;
-#[cfg(unix)]
-mod duration;
 mod locks;
 #[cfg(unix)]
 mod run;

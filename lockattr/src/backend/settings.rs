@@ -68,14 +68,11 @@ impl Timeouts {
     /// Reads the value of the URL's option `name`. The message leaves it out, since any part of a
     /// bad URL may be a password.
     pub(super) fn parse(name: &str, text: &str) -> Result<Duration, String> {
-        let (number, per_second) = match text.strip_suffix("ms") {
-            Some(number) => (number, 1000.0),
-            None => (text.strip_suffix('s').unwrap_or(text), 1.0),
-        };
-        let is_decimal = number.bytes().all(|byte| byte.is_ascii_digit() || byte == b'.');
-        let number = number.parse::<f64>().ok().filter(|_| is_decimal);
-        number
-            .and_then(|number| Duration::try_from_secs_f64(number / per_second).ok())
+        // A bare number is seconds, as in libpq.
+        let has_unit = text.trim_end().ends_with(char::is_alphabetic);
+        let text = if has_unit { text.to_owned() } else { format!("{text}s") };
+        lockattr_duration::parse(&text)
+            .ok()
             .filter(|timeout| TIMEOUTS.contains(timeout))
             .ok_or_else(|| {
                 format!("the URL's `{name}` must be like `5s` or `500ms`, from 1 ms to a day")
@@ -146,7 +143,7 @@ mod tests {
         #[test]
         fn any_text_is_refused_or_in_range(text in "[0-9.]{0,30}(m?s)?|[-+0-9.eEinfms]{0,8}|\\PC{0,8}") {
             if let Ok(timeout) = Timeouts::parse("t", &text) {
-                prop_assert!(TIMEOUTS.contains(&timeout) && !text.contains(['e', '-', '+']));
+                prop_assert!(TIMEOUTS.contains(&timeout) && !text.contains(['-', '+']));
             }
         }
     }

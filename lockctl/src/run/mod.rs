@@ -23,7 +23,6 @@ use lockattr::{Client, ErrorKind, Guard, Lock, LockError};
 use nix::sys::signal::Signal;
 use tokio::time::sleep;
 
-use crate::duration;
 use crate::text::in_full;
 pub use group::guard;
 use group::{End, Group};
@@ -43,19 +42,19 @@ const GRACE: Duration = Duration::from_secs(10);
 pub struct Job {
     key: String,
     /// How long the lock outlives a crash of this machine.
-    #[arg(long, default_value = "30s", value_parser = duration::parse)]
+    #[arg(long, default_value = "30s", value_parser = lockattr_duration::parse)]
     ttl: Duration,
     /// How long to wait for the lock, or "forever". By default 3s, and none with --min-hold or --cooldown.
     #[arg(long, value_parser = wait)]
     wait: Option<Duration>,
     /// Keep others out this long from the start, even if the command ends sooner.
-    #[arg(long, value_parser = duration::parse)]
+    #[arg(long, value_parser = lockattr_duration::parse)]
     min_hold: Option<Duration>,
     /// Stop the command once it has run this long.
-    #[arg(long, value_parser = duration::parse)]
+    #[arg(long, value_parser = lockattr_duration::parse)]
     max_hold: Option<Duration>,
     /// Keep others out this long after the command exits with 0. A failure can be retried at once.
-    #[arg(long, value_parser = duration::parse)]
+    #[arg(long, value_parser = lockattr_duration::parse)]
     cooldown: Option<Duration>,
     /// Name this holder to others, in at most 64 bytes. By default the program's name.
     #[arg(long)]
@@ -75,7 +74,7 @@ fn wait(text: &str) -> Result<Duration, String> {
     if text.trim().eq_ignore_ascii_case("forever") {
         Ok(Duration::MAX)
     } else {
-        duration::parse(text)
+        lockattr_duration::parse(text)
     }
 }
 

@@ -146,10 +146,8 @@ pub(super) fn hand_off(payload: &str) -> Option<(u64, Key)> {
     Some((serial.parse().ok()?, key(hex)?))
 }
 
-fn key(hex: &str) -> Option<Key> {
-    let bytes =
-        (0..hex.len()).step_by(2).map(|at| u8::from_str_radix(hex.get(at..at + 2)?, 16).ok());
-    String::from_utf8(bytes.collect::<Option<_>>()?).ok().map(Key::from)
+fn key(encoded: &str) -> Option<Key> {
+    String::from_utf8(hex::decode(encoded).ok()?).ok().map(Key::from)
 }
 
 #[cfg(test)]
@@ -180,7 +178,7 @@ mod tests {
 
         #[test]
         fn keys_read_back(serial: u64, text in "(?s).{1,20}") {
-            let hex: String = text.bytes().flat_map(|byte| format!("{byte:02x}").into_bytes()).map(char::from).collect();
+            let hex = hex::encode(&text);
             let key = Key::from(text);
             prop_assert_eq!(hand_off(&format!("{serial} {hex}")), Some((serial, key.clone())));
             prop_assert_eq!(page(&format!("next {hex} {hex}")), Some(("next".into(), vec![key; 2])));

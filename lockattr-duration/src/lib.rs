@@ -15,9 +15,11 @@ const UNITS: [(u128, &[&str]); 7] = [
     (1000, &["us", "µs", "micros", "microsecond", "microseconds"]),
 ];
 
-pub(crate) const UNIT_NAMES: &str = "the units are ms, s, m, h and d";
+/// For an error message.
+pub const UNIT_NAMES: &str = "the units are ms, s, m, h and d";
 
-pub(crate) fn parse(text: &str) -> Result<Duration, String> {
+/// The error says what is wrong, and may quote a part of the text.
+pub fn parse(text: &str) -> Result<Duration, String> {
     let mut rest = text.trim();
     if rest.starts_with('-') {
         return Err("a duration cannot be negative".into());
