@@ -6,15 +6,9 @@ use std::sync::Arc;
 use once_cell::sync::OnceCell;
 use rustls::client::WebPkiServerVerifier;
 use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
-use rustls::crypto::{
-    CryptoProvider, verify_tls12_signature, verify_tls13_signature,
-    verify_tls13_signature_with_raw_key,
-};
+use rustls::crypto::{CryptoProvider, verify_tls12_signature, verify_tls13_signature};
 use rustls::pki_types::pem::PemObject;
-use rustls::pki_types::{
-    CertificateDer, PrivateKeyDer, ServerName, SubjectPublicKeyInfoDer, UnixTime,
-};
-use rustls::sign::{CertifiedKey, SingleCertAndKey};
+use rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName, UnixTime};
 use rustls::{
     CertificateError, ClientConfig, DigitallySignedStruct, RootCertStore, SignatureScheme,
     SupportedProtocolVersion,
@@ -85,24 +79,11 @@ pub(super) fn cure(error: &rustls::Error) -> &'static str {
         rustls::Error::InvalidCertificate(CertificateError::UnknownIssuer) => {
             "; give the root that signed it to `tls_roots`, or on PostgreSQL as `sslrootcert`"
         }
-        rustls::Error::InvalidCertificate(CertificateError::Other(other))
-            if other.0.downcast_ref() == Some(&webpki::Error::UnsupportedCertVersion) =>
-        {
-            "; the chain of an X.509 version 1 certificate cannot be checked: issue it again with a subjectAltName, \
-            or pin it by giving the server's own certificate as the root"
+        _ if error.to_string().contains("UnsupportedCertVersion") => {
+            "; X.509 version 1 is not supported: issue the certificate again with a subjectAltName"
         }
         _ => "",
     }
-}
-
-/// The key of a version 1 certificate, and `None` for any other. rustls reads those only as roots, though
-/// `openssl x509 -req` made them by default until OpenSSL 3.2.
-fn key_of_version_1(certificate: &CertificateDer<'_>) -> Option<SubjectPublicKeyInfoDer<'static>> {
-    let Err(webpki::Error::UnsupportedCertVersion) = webpki::EndEntityCert::try_from(certificate)
-    else {
-        return None;
-    };
-    webpki::anchor_from_trusted_cert(certificate).ok().map(|parts| webpki::spki_for_anchor(&parts))
 }
 
 impl Tls {
@@ -165,7 +146,8 @@ impl Tls {
     }
 
     pub(super) fn config(&self) -> io::Result<&Arc<ClientConfig>> {
-        self.config.get_or_try_init(|| self.configure().map(Arc::new)).map_err(unusable)
+        let config = self.config.get_or_try_init(|| self.configure().map(Arc::new));
+        config.map_err(|error| unusable(format_args!("{error}{}", cure(&error))))
     }
 
     fn configure(&self) -> Result<ClientConfig, rustls::Error> {
@@ -201,12 +183,6 @@ impl Tls {
             .with_protocol_versions(&self.hello.versions)?;
         let builder = builder.dangerous().with_custom_certificate_verifier(Arc::new(verifier));
         let mut config = match &self.identity {
-            // `with_client_auth_cert` would fail to compare the key with such a certificate. The server does that.
-            Some((chain, key)) if chain.first().and_then(key_of_version_1).is_some() => {
-                let key = provider.key_provider.load_private_key(key.clone_key())?;
-                let identity = SingleCertAndKey::from(CertifiedKey::new(chain.clone(), key));
-                builder.with_client_cert_resolver(Arc::new(identity))
-            }
             Some((chain, key)) => builder.with_client_auth_cert(chain.clone(), key.clone_key())?,
             None => builder.with_no_client_auth(),
         };
@@ -272,20 +248,7 @@ impl ServerCertVerifier for Verifier {
         signed: &DigitallySignedStruct,
     ) -> Verdict<HandshakeSignatureValid> {
         let known = &self.provider.signature_verification_algorithms;
-        let Some(key) = key_of_version_1(certificate) else {
-            return verify_tls12_signature(message, certificate, signed, known);
-        };
-        let key = webpki::RawPublicKeyEntity::try_from(&key)
-            .map_err(|_| CertificateError::BadEncoding)?;
-        // In TLS 1.2 a scheme leaves the curve open, so it has several algorithms.
-        let schemes = known.mapping.iter().filter(|(scheme, _)| *scheme == signed.scheme);
-        schemes
-            .flat_map(|(_, algorithms)| *algorithms)
-            .find_map(|algorithm| {
-                key.verify_signature(*algorithm, message, signed.signature()).ok()
-            })
-            .map(|()| HandshakeSignatureValid::assertion())
-            .ok_or(CertificateError::BadSignature.into())
+        verify_tls12_signature(message, certificate, signed, known)
     }
 
     fn verify_tls13_signature(
@@ -295,10 +258,7 @@ impl ServerCertVerifier for Verifier {
         signed: &DigitallySignedStruct,
     ) -> Verdict<HandshakeSignatureValid> {
         let known = &self.provider.signature_verification_algorithms;
-        match key_of_version_1(certificate) {
-            Some(key) => verify_tls13_signature_with_raw_key(message, &key, signed, known),
-            None => verify_tls13_signature(message, certificate, signed, known),
-        }
+        verify_tls13_signature(message, certificate, signed, known)
     }
 
     fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {

@@ -110,15 +110,13 @@ async fn sslmode_means_what_it_does_to_psql() {
 }
 
 #[tokio::test(flavor = "multi_thread")]
-async fn a_version_1_certificate_connects_or_is_named_with_its_cure() {
+async fn a_version_1_certificate_is_named_with_its_cure() {
     let pki = Authority::new().issue_version_1("localhost");
     #[rustfmt::skip]
     let rows = [
-        (NAME, "sslmode=prefer", TLS, Agrees),
-        (NAME, "sslmode=require&ssl_max_protocol_version=TLSv1.2", Ok("TLSv1.2"), Agrees),
-        (NAME, "sslmode=require&sslcert=$CERT&sslkey=$KEY", Ok("TLSv1.3 identified"), Agrees),
-        ("scram:pw@localhost", "channel_binding=require", TLS, Agrees),
-        (NAME, "sslmode=verify-full&sslrootcert=$CERT", TLS, Differs),
+        (NAME, "sslmode=prefer", Err("version 1"), Differs),
+        (NAME, "sslmode=require&ssl_max_protocol_version=TLSv1.2", Err("version 1"), Differs),
+        (NAME, "sslmode=require&sslcert=$CERT&sslkey=$KEY", Err("version 1"), Differs),
         (NAME, "sslmode=verify-full&sslrootcert=$ROOT", Err("version 1"), Differs),
         (NAME, "sslmode=verify-ca&sslrootcert=$OTHER", Err("subjectAltName"), Agrees),
     ];

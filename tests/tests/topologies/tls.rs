@@ -101,17 +101,13 @@ async fn nodes_that_announce_addresses_are_checked_against_a_name() {
 }
 
 #[tokio::test]
-async fn a_version_1_certificate_connects_or_is_named_with_its_cure() {
+async fn a_version_1_certificate_is_named_with_its_cure() {
     let pki = Authority::new().issue_version_1("127.0.0.1");
-    for version in ["TLSv1.2", "TLSv1.3"] {
-        let server = Server::with(&format!("{}tls-protocols {version}", pki.config()));
-        let builder = |tail| {
-            Client::builder(server.url().replace("redis", "rediss") + tail)
-                .tls_identity(pki.certificate.as_str(), pki.key.as_str())
-        };
-        contend(&builder("?ssl_cert_reqs=none").build().unwrap()).await;
-        contend(&builder("").tls_roots(pki.certificate.as_str()).build().unwrap()).await;
-        let error = pki.client(&server.url()).ping().await.unwrap_err();
+    let server = Server::with(&pki.config());
+    let unchecked =
+        Client::open(&(server.url().replace("redis", "rediss") + "?ssl_cert_reqs=none"));
+    for client in [unchecked.unwrap(), pki.client(&server.url())] {
+        let error = client.ping().await.unwrap_err();
         let text = in_full(&error);
         assert_eq!(error.kind(), ErrorKind::Config);
         assert!(text.contains("version 1") && text.contains("subjectAltName"), "{text}");
@@ -119,8 +115,8 @@ async fn a_version_1_certificate_connects_or_is_named_with_its_cure() {
 }
 
 #[tokio::test]
-async fn a_pinned_version_1_certificate_is_refused_without_its_key() {
-    let pki = Authority::new().issue_version_1("127.0.0.1");
+async fn a_pinned_certificate_is_refused_without_its_key() {
+    let pki = Authority::new().issue("test", &["127.0.0.1"]);
     #[allow(deprecated)]
     let provider = Arc::new(rustls::crypto::ring::default_provider());
     let key = PemObject::from_pem_slice(Pki::new().key.as_bytes()).unwrap();
