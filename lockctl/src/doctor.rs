@@ -81,8 +81,6 @@ pub async fn examine(client: &Client) -> Answer {
 
 const UNKNOWN: &str = "eviction, persistence and replicas are unknown, so ask whoever runs it";
 
-const UPGRADE: &str = "as its owner, run `lockctl schema | psql -v ON_ERROR_STOP=1 URL`";
-
 /// The median of nine.
 async fn round_trip(client: &Client) -> Result<Duration, LockError> {
     let mut times = [Duration::ZERO; 9];
@@ -159,16 +157,9 @@ fn postgres(settings: &Settings) -> Vec<Finding> {
         finding(replicas.0, "replicas", replicas.1),
         finding(vacuum.0, "vacuum", vacuum.1),
     ];
-    let schema = settings.get("schema").map(|version| match (*version, get("may_verify")) {
-        ("1", _) => (Warning, format!("version 1 has no `verify`, so `proof()` fails; {UPGRADE}")),
-        ("2", _) => {
-            (Warning, format!("in version 2, one locked row can cost every lease; {UPGRADE}"))
-        }
-        (_, "true") => (Fine, "up to date, and this role may call `verify`".into()),
-        _ => (
-            Warning,
-            "`verify` fails: grant this role SELECT, INSERT, UPDATE on lockattr.fences".into(),
-        ),
+    let schema = settings.get("may_verify").map(|may_verify| match *may_verify {
+        "true" => (Fine, "this role may call `verify`"),
+        _ => (Warning, "`verify` fails: grant this role SELECT, INSERT, UPDATE on lockattr.fences"),
     });
     findings.extend(schema.map(|(level, text)| finding(level, "schema", text)));
     findings.extend(wake_ups.map(|text| finding(Fine, "wake-ups", text)));

@@ -198,11 +198,6 @@ pub(crate) trait Queries: Send + Sync {
     /// Draws a number above every one drawn before for any of these keys. Each comes with the token that holds it.
     fn draw_fence(&self, holdings: &[(Key, Token)]) -> Pending<Fence>;
 
-    /// Fails if the server is one that could check a proof, and has yet to be upgraded for that.
-    fn admit_proof(&self) -> Pending<()> {
-        Box::pin(std::future::ready(Ok(())))
-    }
-
     /// The keys that start with `start` and hold a lock, perhaps with repeats.
     fn keys(&self, start: &str) -> Pending<Vec<Key>>;
 

@@ -178,8 +178,7 @@ impl Lease {
     ///
     /// # Errors
     ///
-    /// As [`fence`](Self::fence). Also `Config` if the locks are in a PostgreSQL database that lacks
-    /// `lockattr.verify`, and the role may not upgrade the schema.
+    /// As [`fence`](Self::fence).
     pub async fn proof(&self) -> Result<String, LockError> {
         self.prove().boxed().await
     }
@@ -227,8 +226,6 @@ impl Lease {
 
     async fn prove(&self) -> Result<String> {
         self.check(Check::Held)?;
-        let admitted = retry::once(|| self.hold.watchdog().backend().queries().admit_proof()).await;
-        admitted.map_err(|error| self.failed(error))?;
         // Once this has succeeded, every hold has its token.
         try_join_all(self.holds().map(|hold| self.fence_of(hold))).await?;
         let fence = |hold: &Hold| hold.fence().get().copied().unwrap_or_default();

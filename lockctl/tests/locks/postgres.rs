@@ -139,11 +139,11 @@ fn doctor_notices_what_would_make_verify_fail() {
     server.query("REVOKE UPDATE ON lockattr.fences FROM app");
     assert!(finding(&url, "schema").contains("UPDATE on lockattr.fences"));
     server.query("DROP SCHEMA lockattr CASCADE");
-    server.query(include_str!("../../../lockattr/src/backend/postgres/schema/1.sql"));
+    server.query(include_str!("../../../tests/fixtures/schema_1.sql"));
     server.query(
         "GRANT USAGE ON SCHEMA lockattr TO app; GRANT ALL ON ALL TABLES IN SCHEMA lockattr TO app",
     );
-    assert!(finding(&url, "schema").contains("version 1 has no `verify`"));
+    assert!(finding(&url, "ping").contains("lockctl schema"));
 }
 
 #[test]

@@ -114,7 +114,9 @@ async fn another_programs_wait_for_a_standby_is_no_stall() {
     primary.client().ping().await.unwrap();
     standby.query("SELECT pg_wal_replay_pause()");
     // The second is like a request of ours, in another database.
-    for (database, last) in [("postgres", "COMMIT"), ("template1", "COMMIT /* lockattr.run */")] {
+    for (database, last) in
+        [("postgres", "COMMIT"), ("template1", "COMMIT /* lockattr.run_batch */")]
+    {
         let other = crate::session(&format!("{}?dbname={database}", primary.url())).await;
         let begin = "SET synchronous_commit = remote_apply; BEGIN; CREATE TABLE t ()";
         other.batch_execute(begin).await.unwrap();
@@ -160,7 +162,7 @@ async fn a_client_that_freezes_before_its_commit_keeps_no_row_locked() {
     soon(server.client().lock("k").wait_forever().run(async {})).await.unwrap();
 }
 
-/// Behind a pooler no session sets `synchronous_commit`, so each way through `lockattr.run` must.
+/// Behind a pooler no session sets `synchronous_commit`, so each way through `lockattr.run_batch` must.
 #[tokio::test]
 async fn every_batch_that_grants_waits_for_the_disk_and_the_standby() {
     let server = Postgres::start();
@@ -169,16 +171,15 @@ async fn every_batch_that_grants_waits_for_the_disk_and_the_standby() {
     let (mut operator, mut caller) = (server.session(), server.session());
     operator.query("BEGIN; SELECT FROM lockattr.boards FOR UPDATE");
     for (setting, expected) in [("off", "on"), ("local", "on"), ("remote_apply", "remote_apply")] {
-        // As an earlier release sends it, patient, impatient, and tried one by one.
-        for (keys, requests, answers) in [
-            ("{k}", "{seize t 9000}", "{1}"),
-            ("{k}", "{seize t 9000,1}", "{1}"),
-            ("{k}", "{seize t 9000,0}", "{1}"),
-            ("{k,board}", "{seize t 9000,post 9000,0}", "{1,locked}"),
+        // Patient, impatient, and tried one by one.
+        for (keys, requests, patient, answers) in [
+            ("{k}", "{seize t 9000}", 1, "{1}"),
+            ("{k}", "{seize t 9000}", 0, "{1}"),
+            ("{k,board}", "{seize t 9000,post 9000}", 0, "{1,locked}"),
         ] {
             let seen = caller.query(&format!(
                 "BEGIN; SET LOCAL synchronous_commit = {setting};
-                 SELECT lockattr.run('c', NULL, '{keys}', '{requests}'); SHOW synchronous_commit; ROLLBACK"
+                 SELECT lockattr.run_batch('c', NULL, '{keys}', '{requests}', {patient}); SHOW synchronous_commit; ROLLBACK"
             ));
             assert_eq!(seen, format!("{answers}\n{expected}"), "{setting}: {requests}");
         }
@@ -192,7 +193,7 @@ async fn only_an_exchange_that_grants_or_keeps_a_key_waits_for_the_disk() {
     let mut caller = server.session();
     let mut waits = |steps: &str| {
         let seen = caller.query(&format!(
-            "BEGIN; SELECT FROM lockattr.run('c', true, '{{k}}', ARRAY[E'exchange\\n{steps}', '1']);
+            "BEGIN; SELECT FROM lockattr.run_batch('c', true, '{{k}}', ARRAY[E'exchange\\n{steps}'], 1);
              UPDATE lockattr.clients SET deadline = deadline + 600000; SHOW synchronous_commit; COMMIT"
         ));
         seen.trim() == "on"
@@ -210,11 +211,13 @@ async fn only_an_exchange_that_grants_or_keeps_a_key_waits_for_the_disk() {
 async fn a_release_waits_for_the_disk_only_if_its_batch_keeps_a_key() {
     let server = Postgres::start();
     server.query(lockattr::postgres::SCHEMA);
-    server.query("SELECT lockattr.run('c', NULL, '{a,b}', '{seize t 600000,seize t 600000,2}')");
+    server.query(
+        "SELECT lockattr.run_batch('c', NULL, '{a,b}', '{seize t 600000,seize t 600000}', 2)",
+    );
     let mut caller = server.session();
     for (first, second, expected) in [(0, 0, "off"), (9000, 0, "on"), (0, 9000, "on")] {
         let seen = caller.query(&format!(
-            "BEGIN; SELECT lockattr.run('c', NULL, '{{a,b}}', '{{release t {first},release t {second},2}}');
+            "BEGIN; SELECT lockattr.run_batch('c', NULL, '{{a,b}}', '{{release t {first},release t {second}}}', 2);
              SHOW synchronous_commit; ROLLBACK"
         ));
         assert_eq!(seen, format!("{{1,1}}\n{expected}"), "kept for {first} and {second} ms");

@@ -6,8 +6,7 @@ use lockattr_tests::{Deployment, Postgres, Server, Topology, eventually, kind, s
 use crate::{AHEAD, patient, session};
 
 async fn check(session: &tokio_postgres::Client, key: &str, fence: i64) -> Result<(), String> {
-    let outcome = session.execute("SELECT lockattr.check_fence($1, $2)", &[&key, &fence]).await;
-    outcome.map(drop).map_err(|error| error.code().unwrap().code().into())
+    verify(session, &format!("v1:1[{key}={fence}]")).await
 }
 
 #[tokio::test]
@@ -54,8 +53,6 @@ async fn a_check_holds_its_key_until_the_commit() {
             expected
         );
     }
-    assert!(server.try_query("SELECT lockattr.check_fence('k', NULL)").is_err());
-    assert!(server.try_query("SELECT lockattr.check_fence(NULL, 9)").is_err());
 }
 
 /// The error is the SQLSTATE.
@@ -121,21 +118,13 @@ async fn a_quorum_has_no_proof() {
 }
 
 #[tokio::test]
-async fn prefixes_are_apart_and_check_fence_has_the_same_rows() {
+async fn prefixes_are_apart() {
     let ((_server, database), redis) = (database().await, Server::start());
     let client = |prefix| Client::builder(redis.url()).prefix(prefix).build().unwrap();
     let (first, second) =
         (proof_of(&client("1:"), &["k"]).await, proof_of(&client("2:"), &["k"]).await);
     verify(&database, &second).await.unwrap();
     verify(&database, &first).await.unwrap();
-
-    let guard = client("1:").lock("k").acquire().await.unwrap();
-    let fence = guard.fence().await.unwrap();
-    check(&database, "1:k", fence).await.unwrap();
-    assert_eq!(verify(&database, &first).await.unwrap_err(), "LK001");
-    guard.release().await.unwrap();
-    verify(&database, &proof_of(&client("1:"), &["k"]).await).await.unwrap();
-    assert_eq!(check(&database, "1:k", fence).await.unwrap_err(), "LK001");
 }
 
 fn random_keys(random: &mut fastrand::Rng) -> Vec<String> {

@@ -1,4 +1,4 @@
-//! Requests of `lockattr.run` in orders that a client cannot be made to choose.
+//! Requests of `lockattr.run_batch` in orders that a client cannot be made to choose.
 
 use lockattr_tests::{Postgres, eventually, until};
 
@@ -8,7 +8,7 @@ fn run(client: &str, requests: &[(&str, &str)]) -> String {
     let (keys, requests): (Vec<_>, Vec<_>) = requests.iter().copied().unzip();
     let list = |texts: Vec<&str>| format!("ARRAY['{}']", texts.join("', '"));
     format!(
-        "SELECT (lockattr.run('{client}', false, {}::bytea[], {}))[1]",
+        "SELECT (lockattr.run_batch('{client}', false, {}::bytea[], {}, 1))[1]",
         list(keys),
         list(requests)
     )
@@ -62,17 +62,17 @@ async fn a_grant_counts_from_when_its_row_was_had() {
 async fn a_client_without_wake_ups_is_told_how_many_are_ahead() {
     let server = Postgres::start();
     server.query(lockattr::postgres::SCHEMA);
-    let lines = |client: &str, listens, count| {
+    let lines = |client: &str, listens| {
         let answer = server.query(&format!(
-            "SELECT (lockattr.run('{client}', {listens}, '{{k}}', ARRAY[E'exchange\\njoin l:{client}:1 600000 1'{count}]))[1] || '.'"
+            "SELECT (lockattr.run_batch('{client}', {listens}, '{{k}}', ARRAY[E'exchange\\njoin l:{client}:1 600000 1'], 1))[1] || '.'"
         ));
         answer.lines().skip(5).collect::<String>()
     };
-    lines("holder", false, ", '1'");
-    assert_eq!(lines("first", false, ", '1'"), "0.");
-    // Neither an earlier release nor a client that listens gets that line.
-    assert_eq!(lines("old", false, "") + &lines("direct", true, ", '1'"), "");
-    assert_eq!(lines("last", false, ", '1'"), "3.");
+    lines("holder", false);
+    assert_eq!(lines("first", false), "0.");
+    // A client that listens does not get that line.
+    assert_eq!(lines("direct", true), "");
+    assert_eq!(lines("last", false), "2.");
 }
 
 #[tokio::test]
@@ -81,7 +81,7 @@ async fn a_client_whose_join_finds_the_row_locked_stays_alive() {
     server.query(lockattr::postgres::SCHEMA);
     let join = |serial| {
         server.query(&format!(
-            "SELECT lockattr.run('c', true, '{{k}}', ARRAY[E'exchange\\njoin l:c:{serial} 600000 1', '0'])"
+            "SELECT lockattr.run_batch('c', true, '{{k}}', ARRAY[E'exchange\\njoin l:c:{serial} 600000 1'], 0)"
         ))
     };
     join(1);

@@ -87,7 +87,7 @@ async fn a_batch_with_many_locked_rows_takes_few_transaction_ids() {
     server.query(SCHEMA);
     let run = |verb| {
         format!(
-            "SELECT lockattr.run('c', NULL, array_agg(int4send(n)), array_agg('{verb} t 600000'::text) || '512'::text)
+            "SELECT lockattr.run_batch('c', NULL, array_agg(int4send(n)), array_agg('{verb} t 600000'::text), 512)
              FROM generate_series(1, 512) AS n"
         )
     };

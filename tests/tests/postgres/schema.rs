@@ -14,7 +14,7 @@ async fn many_clients_create_it_at_once() {
         let call =
             |_| Client::open(&url).unwrap().lock("k").wait(ms(15_000)).run(count.increment());
         try_join_all((0..30).map(call)).await.unwrap();
-        assert_eq!((count.get(), &*server.query("SELECT lockattr.version()")), (30, "3"));
+        assert_eq!((count.get(), &*server.query("SELECT lockattr.version()")), (30, "4"));
         server.query("DROP SCHEMA lockattr CASCADE");
     }
 }
@@ -53,7 +53,7 @@ async fn the_documented_grants_suffice_and_a_missing_one_is_named() {
         include_str!("../../../docs/postgres.md").lines().filter(|line| line.starts_with("GRANT "));
     server.query(&grants.collect::<String>());
     exercise(&client(), &client()).await;
-    server.query("SET ROLE app; SELECT lockattr.check_fence('k', 1); SELECT lockattr.sweep()");
+    server.query("SET ROLE app; SELECT lockattr.sweep_expired()");
     server.query("SET ROLE app; SELECT lockattr.verify('v1:1[k=1]')");
     server.query("REVOKE DELETE ON lockattr.waiters FROM app");
     assert!(refused().await.contains("DELETE on lockattr.waiters"));

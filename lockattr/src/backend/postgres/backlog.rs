@@ -94,11 +94,9 @@ impl Backlog {
         blocked.chain(queues.into_iter().flat_map(|queue| queue.drain(..)))
     }
 
-    /// The next statement's jobs, with their requests. After a failure, renewals go by themselves:
-    /// before version 3 of the schema, one locked row fails all that is sent with it.
+    /// The next statement's jobs, with their requests.
     pub(super) fn take_batch(
         &mut self,
-        has_failed: bool,
         round_trip: Duration,
         now: Instant,
     ) -> (Vec<Job>, Requests) {
@@ -117,9 +115,7 @@ impl Backlog {
                 MAX_REQUESTS - self.writes.len().min(WRITES_SHARE),
                 answered,
             );
-            if !has_failed || batch.jobs.is_empty() {
-                batch.fill(&mut self.writes, MAX_REQUESTS, now);
-            }
+            batch.fill(&mut self.writes, MAX_REQUESTS, now);
         }
         self.stuck.retain(|_, spell| now < spell.end + LONGEST_SPELL);
         let is_stuck = |job: &Job| self.stuck.get(&job.key).is_some_and(|spell| now < spell.end);
@@ -231,7 +227,7 @@ mod tests {
     /// Sends what is due, finds every row locked, and gives how many were sent and how many were patient.
     fn bounce(backlog: &mut Backlog, now: Instant) -> (usize, usize) {
         backlog.has_work(now);
-        let (jobs, requests) = backlog.take_batch(false, ms(1), now);
+        let (jobs, requests) = backlog.take_batch(ms(1), now);
         let sent = jobs.len();
         backlog.settle(jobs.into_iter().map(|job| (job, LOCKED.into())), (ms(1), PATIENCE), now);
         (sent, requests.patient)
@@ -245,7 +241,7 @@ mod tests {
         let _timely: Vec<_> =
             (0..600).map(|key| add(&mut backlog, renewal(now + ms(900)), key)).collect();
         let _writes: Vec<_> = (0..600).map(|key| add(&mut backlog, Kind::Write, key)).collect();
-        let (jobs, _) = backlog.take_batch(false, ms(100), now);
+        let (jobs, _) = backlog.take_batch(ms(100), now);
         let count = |kind| jobs.iter().filter(|job| job.kind == kind).count();
         assert_eq!((count(renewal(now + ms(900))), count(Kind::Write), jobs.len()), (448, 64, 512));
         assert!(late.iter_mut().all(|answer| matches!(answer.try_recv(), Ok(Err(_)))));
@@ -292,7 +288,7 @@ mod tests {
         job.unsent = Some(unsent.add(7));
         backlog.push(job);
         assert!(unsent.contains(7));
-        let (jobs, _) = backlog.take_batch(false, ms(1), now);
+        let (jobs, _) = backlog.take_batch(ms(1), now);
         assert!(!unsent.contains(7));
         backlog.settle(jobs.into_iter().map(|job| (job, LOCKED.into())), (ms(1), PATIENCE), now);
         assert!(unsent.contains(7));

@@ -14,7 +14,7 @@ use tokio_postgres::{AsyncMessage, Client, Error, Statement};
 use super::dial::{Dialed, Login, NAME_MARK};
 use super::failure::failure;
 use super::fences::{self, RUN_AND_READ};
-use super::schema::{self, Occasion, RECHECK};
+use super::schema;
 use super::server::Server;
 use super::shortcut::Shortcut;
 use super::wire::{self, Requests};
@@ -24,8 +24,9 @@ use crate::env;
 use crate::types::error::{LockError, Result};
 use crate::types::key::Key;
 
-const RUN: &str = "SELECT lockattr.run($1, $2, $3, $4)";
-const RUN_TYPES: [Type; 4] = [Type::TEXT, Type::BOOL, Type::BYTEA_ARRAY, Type::TEXT_ARRAY];
+const RUN: &str = "SELECT lockattr.run_batch($1, $2, $3, $4, $5)";
+const RUN_TYPES: [Type; 5] =
+    [Type::TEXT, Type::BOOL, Type::BYTEA_ARRAY, Type::TEXT_ARRAY, Type::INT4];
 
 /// A pooler applies the application's name with `SET`, so only without one is its source the client.
 /// The name starts with a mark, which no pooler's own setting has, and that is taken off here.
@@ -46,7 +47,7 @@ const BEGIN: &str =
     "BEGIN ISOLATION LEVEL READ COMMITTED; SET LOCAL idle_in_transaction_session_timeout = '2s'";
 
 /// The comment lets `HELLO` tell it from other programs' commits.
-const COMMIT: &str = "/* lockattr.run */ COMMIT";
+const COMMIT: &str = "/* lockattr.run_batch */ COMMIT";
 
 pub(super) struct Connection {
     server: Arc<Server>,
@@ -136,11 +137,7 @@ impl Connection {
             ));
         }
         server.is_pooled.store(is_pooled, Relaxed);
-        let prepare = server.schema.prepare(client, Occasion::Connecting, server.connect_timeout);
-        match drive(driver, prepare.map(Ok)).await? {
-            Err(error) if schema::is_missing(&error) => return Err(schema::damaged(&error)),
-            outcome => outcome.map_err(failure)?,
-        }
+        drive(driver, schema::prepare(client, server.connect_timeout).map(Ok)).await??;
         self.is_isolated = is_isolated && is_pooled;
         if is_pooled {
             return Ok(());
@@ -164,9 +161,6 @@ impl Connection {
         let Self { server, client, driver, prepared, drawing, is_isolated, listening, .. } = self;
         let Requests { mut keys, mut texts, mut patient, fences, checks_in, is_alone } = requests;
         let work = async {
-            if texts.iter().any(|text| text == RECHECK) {
-                server.schema.prepare(client, Occasion::Needed, server.io_timeout).await?;
-            }
             if let (true, Some((_, shortcut))) = (is_alone, &*prepared)
                 && let Some(answer) = shortcut.answer(client, keys[0].as_bytes(), &texts[0]).await?
             {
@@ -180,13 +174,13 @@ impl Connection {
                 texts.splice(..0, fences::WRITES.map(String::from));
                 patient += fences::WRITES.len();
             }
-            texts.push(patient.to_string());
+            let patient = i32::try_from(patient).unwrap_or(i32::MAX);
             let keys: Vec<_> = keys.iter().map(|key| key.as_bytes()).collect();
             let (asker, listens) = (&*server.client, checks_in.then_some(listening.is_some()));
             let held = fences.iter().flatten().map(|(key, token)| (key.as_bytes(), &*token.text));
             let (held_keys, tokens): (Vec<_>, Vec<_>) = held.unzip();
-            let values: [&(dyn ToSql + Sync); 6] =
-                [&asker, &listens, &keys, &texts, &held_keys, &tokens];
+            let values: [&(dyn ToSql + Sync); 7] =
+                [&asker, &listens, &keys, &texts, &patient, &held_keys, &tokens];
             let values = &values[..if count == 0 { RUN_TYPES.len() } else { values.len() }];
             if let (0, Some((run, _))) = (count, &*prepared) {
                 return client.query_one(run, values).await?.try_get(0);
@@ -222,7 +216,7 @@ impl Connection {
         let sweep = read_committed(
             client,
             *is_isolated,
-            client.query_typed_one("SELECT lockattr.sweep()", &[]),
+            client.query_typed_one("SELECT lockattr.sweep_expired()", &[]),
         );
         naming(server, drive(driver, sweep).await)?.try_get(0).map_err(failure)
     }

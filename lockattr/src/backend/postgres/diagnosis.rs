@@ -28,7 +28,7 @@ const ALLOWANCE: Duration = Duration::from_secs(5);
 
 /// A physical standby's sender is in no database, and a logical reader's is. A role that may not see
 /// `sync_priority` goes by the names that commits wait for. `locks` comes first among unlogged tables,
-/// since others refer to it. The schema's version is told by the function that each one added.
+/// since others refer to it.
 const SETTINGS: &str = "
     WITH senders AS (
       SELECT datid IS NOT NULL AS is_logical, coalesce(sync_priority > 0,
@@ -40,8 +40,6 @@ const SETTINGS: &str = "
     UNION ALL SELECT 'awaited_logical_readers', count(*)::text FROM senders WHERE is_logical AND is_awaited
     UNION ALL SELECT 'unlogged', coalesce(string_agg('lockattr.' || quote_ident(relname), ', ' ORDER BY relname <> 'locks', relname), '')
       FROM pg_class WHERE relnamespace = to_regnamespace('lockattr') AND relkind IN ('r', 'S') AND relpersistence = 'u'
-    UNION ALL SELECT 'schema', max(array_position('{run,verify,serve}', proname::text))::text
-      FROM pg_proc WHERE pronamespace = to_regnamespace('lockattr') HAVING bool_or(proname = 'run')
     UNION ALL SELECT 'may_verify', bool_and(has_table_privilege(oid, verb))::text
       FROM pg_class, unnest('{SELECT,INSERT,UPDATE}'::text[]) AS verb
       WHERE relnamespace = to_regnamespace('lockattr') AND relname = 'fences' GROUP BY oid";

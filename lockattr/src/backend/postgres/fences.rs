@@ -24,13 +24,13 @@ const DRAW: &str = "INSERT INTO lockattr.counter AS c (fence)
 
 /// Runs a batch, reads the counter, and says which of some tokens hold their keys. Behind a pooler, a crash
 /// could have undone the draw unseen. If the counter shows the draw, those tokens were seen after it.
-pub(super) const RUN_AND_READ: &str = "SELECT lockattr.run($1, $2, $3, $4), coalesce((SELECT fence FROM lockattr.counter), 0), ARRAY(
+pub(super) const RUN_AND_READ: &str = "SELECT lockattr.run_batch($1, $2, $3, $4, $5), coalesce((SELECT fence FROM lockattr.counter), 0), ARRAY(
     SELECT coalesce(
         (SELECT due FROM lockattr.locks WHERE id = sha256(held.key) AND sole = held.token),
         (SELECT expiry FROM lockattr.holders AS h WHERE id = sha256(held.key) AND h.token = held.token), 0) > lockattr.now()
-    FROM unnest($5, $6) WITH ORDINALITY AS held (key, token, n) ORDER BY n)";
+    FROM unnest($6, $7) WITH ORDINALITY AS held (key, token, n) ORDER BY n)";
 
-/// Those of `RUN_AND_READ`'s parameters that `lockattr.run` does not take.
+/// Those of `RUN_AND_READ`'s parameters that `lockattr.run_batch` does not take.
 pub(super) const HELD_TYPES: [Type; 2] = [Type::BYTEA_ARRAY, Type::TEXT_ARRAY];
 
 /// The cheapest requests that write, and leave nothing behind.
@@ -45,7 +45,7 @@ pub(super) async fn prepare(
     try_join(draw, client.prepare_typed(RUN_AND_READ, &[types, &HELD_TYPES].concat())).await
 }
 
-/// The last of `count` new fences. It waits for the row as `lockattr.run` does.
+/// The last of `count` new fences. It waits for the row as `lockattr.run_batch` does.
 pub(super) async fn draw(
     client: &Client,
     prepared: Option<&Statement>,

@@ -158,8 +158,7 @@ impl Lane {
     }
 
     async fn send_batch(&mut self) {
-        let (jobs, requests) =
-            self.backlog.take_batch(self.link.failures > 0, self.round_trip.get(), Instant::now());
+        let (jobs, requests) = self.backlog.take_batch(self.round_trip.get(), Instant::now());
         let Some(mut connection) = self.link.connection.take_if(|_| !jobs.is_empty()) else {
             return;
         };

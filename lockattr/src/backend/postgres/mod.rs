@@ -199,17 +199,6 @@ impl Queries for Postgres {
         self.lanes.send((job, answer), fences::read).reply
     }
 
-    fn admit_proof(&self) -> Pending<()> {
-        let this = self.clone();
-        Box::pin(async move {
-            if this.server.schema.require_verify().is_err() {
-                // The owner may have upgraded it since this client connected.
-                this.ask(Kind::Read, &Key::default(), schema::RECHECK.into(), wire::text).await?;
-            }
-            this.server.schema.require_verify()
-        })
-    }
-
     fn keys(&self, start: &str) -> Pending<Vec<Key>> {
         self.scan("locks", start)
     }

@@ -8,7 +8,6 @@ use tokio::sync::Notify;
 use tokio::time::Instant;
 
 use super::dial::Dialer;
-use super::schema::Schema;
 use super::url::Url;
 use crate::backend::Settings;
 use crate::backend::remote::Lines;
@@ -22,7 +21,6 @@ pub(super) struct Server {
     pub(super) client: Arc<str>,
     pub(super) io_timeout: Duration,
     pub(super) connect_timeout: Duration,
-    pub(super) schema: Schema,
     pub(super) lines: Arc<Lines>,
     /// The host that worked last.
     pub(super) favourite: AtomicUsize,
@@ -44,7 +42,6 @@ impl Server {
             dialer: Dialer::new(url, settings),
             client: mint.client().clone(),
             io_timeout: settings.timeouts.io(),
-            schema: Schema::default(),
             lines,
             favourite: AtomicUsize::new(0),
             is_pooled: AtomicBool::new(false),

@@ -1,11 +1,11 @@
-//! The commonest lone requests without `lockattr.run`, whose own cost they have nobody to share with.
+//! The commonest lone requests without `lockattr.run_batch`, whose own cost they have nobody to share with.
 
 use futures_util::future::try_join4;
 use tokio_postgres::error::SqlState;
 use tokio_postgres::types::Type;
 use tokio_postgres::{Client, Error, Statement};
 
-/// They wait only briefly for a locked row, and then leave it to `lockattr.run`. The session's own limit
+/// They wait only briefly for a locked row, and then leave it to `lockattr.run_batch`. The session's own limit
 /// must be longer, since it also holds for a commit's turn to send notifications.
 const SEIZE: &str =
     "INSERT INTO lockattr.locks (id, key, sole, due) SELECT sha256($1), $1, $2, lockattr.now() + $3
@@ -20,7 +20,7 @@ const RELEASE: &str = "DELETE FROM lockattr.locks WHERE id = sha256($1) AND sole
 const RENEW: &str = "UPDATE lockattr.holders SET expiry = greatest(expiry, lockattr.now() + $3)
     WHERE id = sha256($1) AND token = $2 AND expiry > lockattr.now() AND set_config('lock_timeout', '50ms', true) IS NOT NULL";
 
-/// For the session, what `lockattr.run` sets for each transaction. The first also outlasts a change to the server's.
+/// For the session, what `lockattr.run_batch` sets for each transaction. The first also outlasts a change to the server's.
 const SETTINGS: &str = "SELECT set_config('synchronous_commit', CASE WHEN was IN ('off', 'local') THEN 'on' ELSE was END, false)
     FROM current_setting('synchronous_commit') AS was;
     SET client_min_messages = warning; SET lock_timeout = '2s'; SET enable_seqscan = off; SET jit = off;
@@ -44,7 +44,7 @@ impl Shortcut {
         Ok(Self { seize, release, renew })
     }
 
-    /// What `lockattr.run` would answer, or `None` if that must be asked after all.
+    /// What `lockattr.run_batch` would answer, or `None` if that must be asked after all.
     pub(super) async fn answer(
         &self,
         client: &Client,

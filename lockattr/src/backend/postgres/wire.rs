@@ -1,4 +1,4 @@
-//! The requests and answers of `lockattr.run`. A reader gives `None` for an answer that cannot be.
+//! The requests and answers of `lockattr.run_batch`. A reader gives `None` for an answer that cannot be.
 
 use std::time::Duration;
 

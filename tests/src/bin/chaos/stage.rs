@@ -266,7 +266,7 @@ impl Stage {
         if let Some(server) = self.deployment.postgres() {
             until("the leases have ended", || {
                 server
-                    .query("SELECT lockattr.sweep(); SELECT count(*) FROM lockattr.locks")
+                    .query("SELECT lockattr.sweep_expired(); SELECT count(*) FROM lockattr.locks")
                     .ends_with("\n0")
             });
         }

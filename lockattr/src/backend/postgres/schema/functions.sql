@@ -1,0 +1,431 @@
+-- Each function calls only those above it.
+--
+-- A function whose behaviour changes gets a new name. Processes of the release before then keep their own through an upgrade.
+
+-- Call it first in a transaction, with the text of `lease.proof()`. It holds a row for each key until the commit,
+-- and raises LK001 if a later holder has been here. It goes in the keys' byte order, so two calls never wait for each other.
+-- A proof is `v1:COUNT[KEY=FENCE,...]`. In a key, `~` and three octal digits stand for one byte.
+CREATE OR REPLACE FUNCTION lockattr.verify(proof text) RETURNS void LANGUAGE plpgsql AS $$
+DECLARE
+  opening text := substring(left(proof, 16) FROM '^v1:[1-9][0-9]{0,8}[[]');
+  entries text[] := string_to_array(left(substr(proof, length(opening) + 1), -1), ',');
+  name bytea; shown text; claimed bigint; highest bigint;
+BEGIN
+  -- All of it is checked first, so that a damaged proof is never reported as a stale one.
+  IF (SELECT right(proof, 1) = ']' AND opening = 'v1:' || count(*) || '['
+        AND count(DISTINCT split_part(entry, '=', 1) COLLATE "C") = count(*)
+        AND bool_and(entry ~ '^(?:[A-Za-z0-9:._-]|~[0-3][0-7][0-7])+=[0-9]{1,19}$')
+      FROM unnest(entries) AS entry) IS NOT TRUE THEN
+    RAISE 'lockattr: the proof is null or malformed: pass the whole text that lease.proof() gave'
+      USING ERRCODE = 'invalid_parameter_value';
+  END IF;
+  FOR name, claimed IN
+    SELECT decode(replace(split_part(entry, '=', 1), '~', chr(92)), 'escape'), split_part(entry, '=', 2)::bigint
+    FROM unnest(entries) AS entry ORDER BY 1
+  LOOP
+    -- The column `key` is only for people to read. Text cannot hold NUL, or what the database's encoding lacks.
+    BEGIN
+      shown := convert_from(name, 'UTF8');
+    EXCEPTION WHEN data_exception THEN
+      shown := encode(name, 'escape');
+    END;
+    INSERT INTO lockattr.fences AS f VALUES (sha256(name), shown, claimed)
+    ON CONFLICT (id) DO UPDATE SET fence = greatest(f.fence, excluded.fence) RETURNING f.fence INTO highest;
+    IF highest > claimed THEN
+      RAISE 'lockattr: fence % is stale: a later holder of the lock has used %', claimed, highest
+        USING ERRCODE = 'LK001', DETAIL = 'The key is ' || encode(name, 'escape') || '.';
+    END IF;
+  END LOOP;
+END $$;
+
+-- The rest is for the library alone. Requests and answers are lines of words; docs/protocol.md lists them.
+
+CREATE OR REPLACE FUNCTION lockattr.now() RETURNS bigint LANGUAGE sql AS $$
+  SELECT floor(date_part('epoch', clock_timestamp()) * 1000)::bigint
+$$;
+
+CREATE OR REPLACE FUNCTION lockattr.sum_up(INOUT l lockattr.locks) LANGUAGE plpgsql AS $$
+BEGIN
+  SELECT sum(n) OVER (), bound, n, min(expiry) OVER () INTO l.holders, l.bound, l.at_bound, l.due
+  FROM (SELECT bound, count(*) AS n, min(expiry) AS expiry FROM lockattr.holders WHERE id = l.id GROUP BY bound) AS kinds
+  ORDER BY bound LIMIT 1;
+  IF NOT FOUND THEN l.holders := 0; l.at_bound := 0; END IF;
+END $$;
+
+CREATE OR REPLACE FUNCTION lockattr.seat(INOUT l lockattr.locks, token text, expiry bigint, bound bigint) LANGUAGE plpgsql AS $$
+BEGIN
+  INSERT INTO lockattr.holders VALUES (l.id, $2, $3, $4);
+  IF l.holders = 0 OR $4 < l.bound THEN l.bound := $4; l.at_bound := 0; END IF;
+  l.at_bound := l.at_bound + ($4 = l.bound)::integer;
+  l.due := CASE WHEN l.holders = 0 THEN $3 ELSE least(l.due, $3) END;
+  l.holders := l.holders + 1;
+END $$;
+
+-- Locks the key's row, which it makes if need be.
+--
+-- Those who wait for a row that keeps changing all wake at each change, in no order, and some never get it.
+-- So they first queue for an advisory lock, which is fair. Only a row in use costs a slot in the server's lock table.
+CREATE OR REPLACE FUNCTION lockattr.open(name bytea, OUT l lockattr.locks) LANGUAGE plpgsql AS $$
+BEGIN
+  SELECT * INTO l FROM lockattr.locks WHERE id = sha256(name) FOR UPDATE SKIP LOCKED;
+  IF NOT FOUND THEN
+    PERFORM pg_advisory_xact_lock(hashtext('lockattr key'), hashtext(encode(id, 'hex'))) FROM lockattr.locks WHERE id = sha256(name);
+    LOOP
+      SELECT * INTO l FROM lockattr.locks WHERE id = sha256(name) FOR UPDATE;
+      EXIT WHEN FOUND;
+      INSERT INTO lockattr.locks (id, key, due) VALUES (sha256(name), name, 0) ON CONFLICT DO NOTHING RETURNING * INTO l;
+      EXIT WHEN FOUND;
+    END LOOP;
+  END IF;
+  IF l.sole IS NOT NULL THEN l := lockattr.seat(l, l.sole, l.due, 1); l.sole := NULL; END IF;
+END $$;
+
+CREATE OR REPLACE FUNCTION lockattr.expire(INOUT l lockattr.locks, now bigint) LANGUAGE plpgsql AS $$
+DECLARE gone integer;
+BEGIN
+  DELETE FROM lockattr.holders WHERE id = l.id AND expiry <= now;
+  DELETE FROM lockattr.waiters AS w WHERE id = l.id
+    AND NOT EXISTS (SELECT FROM lockattr.clients AS c WHERE c.client = w.client AND c.life = w.life AND deadline > now);
+  GET DIAGNOSTICS gone = ROW_COUNT;
+  l.waiters := l.waiters - gone;
+  l := lockattr.sum_up(l);
+END $$;
+
+-- One step of a holder, or of an operator. `is_done` is false if the token does not hold the key.
+CREATE OR REPLACE FUNCTION lockattr.apply(INOUT l lockattr.locks, word text[], now bigint, OUT is_done boolean) LANGUAGE plpgsql AS $$
+DECLARE
+  -- A renewal that is still on its way does not match a token with a zero before its serial.
+  former text := coalesce(word[4], word[2]);
+  kept text := overlay(former PLACING '0' FROM 11 + strpos(substr(former, 11), ':') FOR 0);
+  ends bigint := now + word[3]::bigint;
+  gone bigint;
+BEGIN
+  IF word[1] = 'force' THEN
+    DELETE FROM lockattr.holders WHERE id = l.id;
+    is_done := FOUND;
+    l := lockattr.sum_up(l);
+  ELSIF word[1] = 'release' AND ends = now THEN
+    DELETE FROM lockattr.holders WHERE id = l.id AND token = word[2] RETURNING bound INTO gone;
+    is_done := FOUND;
+    l.holders := l.holders - is_done::integer;
+    IF gone = l.bound THEN l.at_bound := l.at_bound - 1; END IF;
+    IF l.at_bound = 0 AND l.holders > 0 THEN l := lockattr.sum_up(l); END IF;
+  ELSIF word[1] = 'release' THEN
+    UPDATE lockattr.holders SET token = kept, expiry = ends WHERE id = l.id AND token = word[2]
+      AND NOT EXISTS (SELECT FROM lockattr.holders WHERE id = l.id AND token = kept);
+    is_done := FOUND;
+  ELSE
+    -- A renewal never shortens a lease, because it may arrive after a later one.
+    UPDATE lockattr.holders SET expiry = greatest(expiry, ends) WHERE id = l.id AND token = word[2];
+    is_done := FOUND;
+    IF word[1] = 'renew' AND word[4] IS NOT NULL THEN
+      UPDATE lockattr.holders SET since = now - split_part(word[4], ',', 1)::bigint, remark = substr(word[4], strpos(word[4], ','))
+      WHERE id = l.id AND token = word[2];
+    ELSIF word[1] = 'transfer' AND NOT is_done THEN
+      UPDATE lockattr.holders SET token = word[2], expiry = ends, since = NULL, remark = NULL WHERE id = l.id
+        AND token = (SELECT min(token) FROM lockattr.holders WHERE id = l.id AND token IN (kept, former));
+      is_done := FOUND;
+    END IF;
+  END IF;
+  IF is_done AND ends > now AND word[1] <> 'renew' THEN l.due := least(l.due, ends); END IF;
+END $$;
+
+-- Grants the lock to the waiters at the head, for as long as they fit. `own` has the serials that went to `asker`.
+CREATE OR REPLACE FUNCTION lockattr.advance(INOUT l lockattr.locks, asker text, now bigint, OUT own text[]) LANGUAGE plpgsql AS $$
+DECLARE w lockattr.waiters; c lockattr.clients; serial text;
+BEGIN
+  WHILE l.waiters > 0 AND (l.holders = 0 OR l.holders < l.bound) LOOP
+    SELECT * INTO w FROM lockattr.waiters WHERE id = l.id AND place >= l.head ORDER BY place LIMIT 1;
+    -- An operator has deleted waiters, and left the count too high.
+    IF NOT FOUND THEN l.waiters := 0; EXIT; END IF;
+    SELECT * INTO c FROM lockattr.clients WHERE client = w.client AND life = w.life AND deadline > now;
+    IF FOUND AND l.holders >= w.bound THEN
+      -- If it dies, those behind it may fit.
+      l.due := least(l.due, c.deadline);
+      EXIT;
+    END IF;
+    DELETE FROM lockattr.waiters WHERE id = l.id AND place = w.place;
+    l.waiters := l.waiters - 1;
+    l.head := w.place + 1;
+    CONTINUE WHEN c.client IS NULL OR EXISTS (SELECT FROM lockattr.holders WHERE id = l.id AND token = w.token);
+    serial := split_part(split_part(w.token, ':', 3), ',', 1);
+    IF w.client = asker THEN
+      l := lockattr.seat(l, w.token, now + w.ttl, w.bound);
+      own := own || serial;
+    ELSE
+      -- It may be dead, so it must claim the grant by its deadline. That claim is also the commit that it can trust.
+      l := lockattr.seat(l, w.token, least(now + w.ttl, c.deadline), w.bound);
+      IF c.listens AND octet_length(l.key) <= 3900 THEN
+        PERFORM pg_notify('lockattr_' || w.client, serial || ' ' || encode(l.key, 'hex'));
+      END IF;
+    END IF;
+  END LOOP;
+END $$;
+
+CREATE OR REPLACE FUNCTION lockattr.describe(h lockattr.holders, now bigint) RETURNS text LANGUAGE sql IMMUTABLE AS $$
+  SELECT (h.expiry - now)::text || ' ' || h.bound::text || ' ' || h.token || coalesce(' ' || greatest(now - h.since, 0)::text || h.remark, '')
+$$;
+
+-- Lines of the client's places, all places, and a holder. Null if anything may have expired.
+CREATE OR REPLACE FUNCTION lockattr.report(name bytea, asker text, now bigint) RETURNS text LANGUAGE plpgsql AS $$
+BEGIN
+  RETURN (
+    SELECT (SELECT count(*) FROM lockattr.waiters AS w WHERE w.id = l.id AND client = asker
+        AND life = (SELECT c.life FROM lockattr.clients AS c WHERE c.client = asker))
+      || E'\n' || waiters || E'\n'
+      || coalesce((due - now) || ' 1 ' || sole, (SELECT lockattr.describe(h, now) FROM lockattr.holders AS h WHERE h.id = l.id LIMIT 1))
+    FROM lockattr.locks AS l WHERE id = sha256(name) AND due > now);
+END $$;
+
+-- Any change to a lock. The steps that ask for it come last.
+CREATE OR REPLACE FUNCTION lockattr.change(name bytea, steps text[], asker text, born bigint) RETURNS text LANGUAGE plpgsql AS $$
+DECLARE
+  l lockattr.locks := lockattr.open(name);
+  now bigint := lockattr.now();
+  step text; word text[]; r record; gone integer; is_done boolean; own text[]; answers text := '';
+BEGIN
+  IF l.holders > 0 AND l.due <= now THEN l := lockattr.expire(l, now); END IF;
+  -- Past the dead index entries of the key's earlier queues.
+  IF l.waiters = 0 THEN l.tail := greatest(l.tail, now * 1000); l.head := l.tail; END IF;
+  FOREACH step IN ARRAY steps LOOP
+    word := string_to_array(step, ' ');
+    CONTINUE WHEN word[1] IN ('exchange', 'tidy', 'join', 'try');
+    gone := 0;
+    IF word[1] = 'only' THEN
+      DELETE FROM lockattr.waiters WHERE id = l.id AND client = asker AND token <> ALL (word);
+      GET DIAGNOSTICS gone = ROW_COUNT;
+    ELSE
+      r := lockattr.apply(l, word, now);
+      l := r.l;
+      is_done := r.is_done;
+      IF word[1] = 'release' AND NOT is_done THEN
+        DELETE FROM lockattr.waiters WHERE id = l.id AND client = asker AND token = word[2];
+        GET DIAGNOSTICS gone = ROW_COUNT;
+      END IF;
+    END IF;
+    l.waiters := l.waiters - gone;
+  END LOOP;
+  IF l.waiters > 0 THEN
+    -- Only an exchange has room in its answer for grants.
+    r := lockattr.advance(l, CASE WHEN steps[1] = 'exchange' THEN asker END, now);
+    l := r.l;
+    own := r.own;
+  END IF;
+
+  FOREACH step IN ARRAY steps LOOP
+    word := string_to_array(step, ' ');
+    CONTINUE WHEN word[1] NOT IN ('join', 'try');
+    UPDATE lockattr.holders SET expiry = greatest(expiry, now + word[3]::bigint) WHERE id = l.id AND token = word[2];
+    IF FOUND THEN
+      answers := answers || 'g';
+    ELSIF l.waiters = 0 AND (l.holders = 0 OR l.holders < least(l.bound, word[4]::bigint)) THEN
+      l := lockattr.seat(l, word[2], now + word[3]::bigint, word[4]::bigint);
+      answers := answers || 'g';
+    ELSIF word[1] = 'try' THEN
+      answers := answers || 'r';
+    ELSE
+      INSERT INTO lockattr.waiters VALUES (l.id, l.tail, asker, word[2], word[3]::bigint, word[4]::bigint, born) ON CONFLICT DO NOTHING;
+      l.waiters := l.waiters + FOUND::integer;
+      IF NOT FOUND THEN
+        UPDATE lockattr.waiters SET life = born WHERE id = l.id AND client = asker AND token = word[2] AND life <> born;
+      END IF;
+      l.tail := l.tail + 1;
+      IF l.holders < l.bound THEN l.due := least(l.due, now + 1500); END IF;
+      answers := answers || 'q';
+    END IF;
+  END LOOP;
+
+  IF l.holders = 0 THEN
+    DELETE FROM lockattr.locks WHERE id = l.id;
+  ELSE
+    -- Even if nothing has changed, so that the commit waits for all before it.
+    UPDATE lockattr.locks SET (sole, due, holders, bound, at_bound, waiters, head, tail)
+      = (NULL, l.due, l.holders, l.bound, l.at_bound, l.waiters, l.head, l.tail) WHERE id = l.id;
+  END IF;
+  IF steps[1] <> 'exchange' THEN RETURN is_done::integer; END IF;
+  RETURN answers || E'\n' || coalesce(array_to_string(own, ' '), '') || E'\n' || coalesce(lockattr.report(name, asker, now), E'0\n0\n');
+END $$;
+
+-- A line with the length of the queue, then one for each holder, and for each of the first 100 waiters.
+CREATE OR REPLACE FUNCTION lockattr.inspect(name bytea, now bigint) RETURNS text LANGUAGE plpgsql AS $$
+BEGIN
+  RETURN (
+    WITH queue AS (
+      SELECT place, bound, token FROM lockattr.waiters AS w WHERE id = sha256(name)
+        AND (SELECT deadline FROM lockattr.clients AS c WHERE c.client = w.client AND c.life = w.life) > now)
+    SELECT concat_ws(E'\n',
+      (SELECT count(*) FROM queue),
+      (SELECT (due - now) || ' 1 ' || sole FROM lockattr.locks WHERE id = sha256(name) AND due > now),
+      (SELECT string_agg(lockattr.describe(h, now), E'\n') FROM lockattr.holders AS h WHERE id = sha256(name) AND expiry > now),
+      (SELECT string_agg('- ' || bound || ' ' || token, E'\n' ORDER BY place) FROM (SELECT * FROM queue ORDER BY place LIMIT 100) AS first)));
+END $$;
+
+-- The requests that lock nothing.
+CREATE OR REPLACE FUNCTION lockattr.run_query(name bytea, word text[], now bigint) RETURNS text LANGUAGE plpgsql AS $$
+BEGIN
+  CASE word[1]
+  WHEN 'inspect' THEN RETURN lockattr.inspect(name, now);
+  WHEN 'read' THEN RETURN coalesce((SELECT body FROM lockattr.boards WHERE id = sha256(name) AND due > now), '');
+  -- Each gives where to go on from, if anywhere, and the keys that start with `name`.
+  WHEN 'locks' THEN RETURN (
+    SELECT concat_ws(' ', CASE WHEN count(*) = 5000 THEN max(encode(id, 'hex') COLLATE "C") ELSE '' END,
+      string_agg(encode(key, 'hex'), ' ') FILTER (WHERE position(name IN key) = 1))
+    FROM (SELECT id, key FROM lockattr.locks WHERE id > decode(word[2], 'hex') ORDER BY id LIMIT 5000) AS page);
+  WHEN 'boards' THEN RETURN (
+    SELECT concat_ws(' ', '', string_agg(encode(key, 'hex'), ' ')) FROM lockattr.boards WHERE position(name IN key) = 1 AND due > now);
+  WHEN 'missing' THEN RETURN (
+    SELECT coalesce(string_agg(verbs || ' on ' || relations, '; '), '') FROM (
+      SELECT verbs, string_agg(relation, ', ') AS relations FROM (
+        SELECT 'lockattr.' || t AS relation, string_agg(verb, ', ') AS verbs
+        FROM unnest('{locks,holders,waiters,clients,boards,counter}'::text[]) AS t, unnest('{SELECT,INSERT,UPDATE,DELETE}'::text[]) AS verb
+        WHERE NOT has_table_privilege('lockattr.' || t, verb) GROUP BY t) AS lacking
+      GROUP BY verbs) AS kinds);
+  END CASE;
+END $$;
+
+-- Answers the requests in order. `must_last` is false if they have changed nothing that has to outlast a crash.
+CREATE OR REPLACE FUNCTION lockattr.run_requests(asker text, listens boolean, names bytea[], requests text[], OUT answers text[], OUT must_last boolean)
+LANGUAGE plpgsql AS $$
+DECLARE now bigint := lockattr.now(); born bigint; name bytea; request text; steps text[]; word text[]; answer text;
+BEGIN
+  answers := '{}';
+  must_last := false;
+  IF listens IS NOT NULL THEN
+    INSERT INTO lockattr.clients AS c SELECT asker, now + 1500, now, $2
+    WHERE EXISTS (SELECT FROM unnest(requests) AS r WHERE starts_with(r, 'exchange'))
+    ON CONFLICT (client) DO UPDATE SET deadline = excluded.deadline, listens = excluded.listens,
+      life = CASE WHEN c.deadline > now THEN c.life ELSE now END RETURNING life INTO born;
+  END IF;
+  FOR i IN 1 .. cardinality(names) LOOP
+    now := lockattr.now();
+    name := names[i];
+    request := requests[i];
+    steps := string_to_array(request, E'\n');
+    word := string_to_array(steps[1], ' ');
+    answer := NULL;
+    IF word[1] = 'seize' THEN
+      INSERT INTO lockattr.locks (id, key, sole, due) VALUES (sha256(name), name, word[2], now + word[3]::bigint) ON CONFLICT DO NOTHING;
+      answer := FOUND::integer;
+    ELSIF word[1] = 'release' AND word[3] = '0' THEN
+      DELETE FROM lockattr.locks WHERE id = sha256(name) AND sole = word[2] RETURNING (due > now)::integer INTO answer;
+    ELSIF word[1] = 'renew' AND word[4] IS NULL THEN
+      UPDATE lockattr.locks SET due = greatest(due, now + word[3]::bigint) WHERE id = sha256(name) AND sole = word[2] AND due > now;
+      IF FOUND THEN answer := '1'; END IF;
+    ELSIF request = 'exchange' THEN
+      answer := E'\n\n' || lockattr.report(name, asker, now);
+      IF answer IS NOT NULL THEN answers[i] := answer; CONTINUE; END IF;
+    ELSIF word[1] = 'exchange' THEN
+      -- This is how a guard that is dropped gives back its key.
+      IF cardinality(steps) = 2 AND steps[2] LIKE 'release % 0' THEN
+        DELETE FROM lockattr.locks WHERE id = sha256(name) AND sole = split_part(steps[2], ' ', 2) RETURNING E'\n\n0\n0\n' INTO answer;
+      END IF;
+    ELSIF word[1] = 'post' THEN
+      INSERT INTO lockattr.boards VALUES (sha256(name), name, substr(request, strpos(request, E'\n') + 1), now + word[2]::bigint)
+      ON CONFLICT (id) DO UPDATE SET body = excluded.body, due = excluded.due;
+      answer := '1';
+    ELSIF word[1] NOT IN ('release', 'renew', 'transfer', 'force', 'tidy') THEN
+      answers[i] := lockattr.run_query(name, word, now);
+      CONTINUE;
+    END IF;
+    IF answer IS NULL THEN answer := lockattr.change(name, steps, asker, born); END IF;
+    answers[i] := answer;
+    -- A place or a plain release need not wait for the disk, which frees the key's row sooner. If a crash loses a place,
+    -- its client asks for it again. The log is written in order, so the commit of the next grant covers a release.
+    must_last := must_last OR CASE word[1] WHEN 'release' THEN word[3] <> '0'
+      WHEN 'exchange' THEN request ~ E'\nrelease [^ ]+ [1-9]' OR answer !~ E'^[qr]*\n\n' ELSE true END;
+  END LOOP;
+END $$;
+
+-- One client's requests, as one transaction.
+--
+-- The first `patient` of them are in the byte order of their keys, so
+-- that no two batches wait for each other, and wait 150 ms for a row. If that is not enough, they start again as the
+-- others do: without waiting, and with the answer `locked` if another transaction is in their way.
+--
+-- These tables are often nearly empty, and a plan that was made then must still do when they are not.
+CREATE OR REPLACE FUNCTION lockattr.run_batch(asker text, listens boolean, names bytea[], requests text[], patient integer) RETURNS text[] LANGUAGE plpgsql
+SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off SET plan_cache_mode = force_generic_plan SET lock_timeout = '2s' AS $$
+DECLARE
+  served record; free record; setting text; answers text[] := '{}'; must_last boolean := false; done integer;
+BEGIN
+  IF patient > 0 THEN
+    setting := set_config('lock_timeout', '150ms', true);
+    BEGIN
+      served := lockattr.run_requests(asker, listens, names[:patient], requests[:patient]);
+      answers := served.answers;
+      must_last := served.must_last;
+    EXCEPTION WHEN lock_not_available THEN NULL;
+    END;
+  END IF;
+  done := cardinality(answers);
+  IF done < cardinality(names) THEN
+    setting := set_config('lock_timeout', '20ms', true);
+    BEGIN
+      -- This pass serves together all requests whose row in `locks` is free or absent. It includes every plain
+      -- check-in, since those mostly only read.
+      SELECT coalesce(array_agg(n ORDER BY n), '{}') AS at, coalesce(array_agg(names[n] ORDER BY n), '{}') AS names,
+        array_agg(requests[n] ORDER BY n) AS requests INTO free
+      FROM generate_series(done + 1, cardinality(names)) AS n
+      WHERE CASE WHEN requests[n] = 'exchange' THEN true
+        WHEN EXISTS (SELECT FROM lockattr.locks WHERE id = sha256(names[n]) FOR UPDATE SKIP LOCKED) THEN true
+        ELSE NOT EXISTS (SELECT FROM lockattr.locks WHERE id = sha256(names[n])) END;
+      -- With an `exchange` among the requests, the client's places stay alive even if its own has to wait.
+      served := lockattr.run_requests(asker, listens, free.names, free.requests || 'exchange'::text);
+      answers := answers || array_fill('locked'::text, ARRAY[cardinality(names) - done]);
+      FOR i IN 1 .. cardinality(free.at) LOOP answers[free.at[i]] := served.answers[i]; END LOOP;
+      must_last := must_last OR served.must_last;
+    EXCEPTION WHEN lock_not_available THEN NULL;
+    END;
+  END IF;
+  -- If that pass failed, a row of another table is locked. Each request is then tried alone, to find those that need it.
+  FOR i IN cardinality(answers) + 1 .. cardinality(names) LOOP
+    setting := set_config('lock_timeout', '1ms', true);
+    BEGIN
+      served := lockattr.run_requests(asker, listens, names[i:i], requests[i:i]);
+      answers[i] := served.answers[1];
+      must_last := must_last OR served.must_last;
+    EXCEPTION WHEN lock_not_available THEN answers[i] := 'locked';
+    END;
+  END LOOP;
+  -- A client that gets no wake-ups must know when its turn is near. Departures leave gaps, so this is an upper bound.
+  IF NOT listens THEN
+    FOR i IN 1 .. cardinality(names) LOOP
+      CONTINUE WHEN answers[i] = 'locked' OR NOT starts_with(requests[i], 'exchange');
+      answers[i] := answers[i] || E'\n' || (
+        SELECT greatest(min(w.place - l.head), 0) FROM lockattr.locks AS l JOIN lockattr.waiters AS w USING (id)
+        WHERE id = sha256(names[i]) AND w.client = asker);
+    END LOOP;
+  END IF;
+  -- A commit that must outlast a crash waits for the disk, even if the role's setting says otherwise.
+  IF NOT must_last THEN
+    setting := set_config('synchronous_commit', 'off', true);
+  ELSIF current_setting('synchronous_commit') IN ('off', 'local') THEN
+    setting := set_config('synchronous_commit', 'on', true);
+  END IF;
+  -- A warning is the only sign that the wait for a standby was cancelled.
+  IF current_setting('client_min_messages') = 'error' THEN setting := set_config('client_min_messages', 'warning', true); END IF;
+  RETURN answers;
+END $$;
+
+-- Clears away some of what the dead have left, and waits for no row. True if there may be more.
+CREATE OR REPLACE FUNCTION lockattr.sweep_expired() RETURNS boolean LANGUAGE plpgsql SET jit = off SET lock_timeout = '2s' AS $$
+DECLARE now bigint := lockattr.now(); gone integer; names bytea[]; answers text[];
+BEGIN
+  IF NOT pg_try_advisory_xact_lock(hashtext('lockattr sweep')) THEN RETURN false; END IF;
+  DELETE FROM lockattr.clients WHERE client IN (SELECT client FROM lockattr.clients WHERE deadline <= now FOR UPDATE SKIP LOCKED);
+  DELETE FROM lockattr.boards WHERE id IN (SELECT id FROM lockattr.boards WHERE due <= now FOR UPDATE SKIP LOCKED);
+  DELETE FROM lockattr.locks WHERE id = ANY (ARRAY(
+    SELECT id FROM lockattr.locks WHERE due <= now AND sole IS NOT NULL LIMIT 1000 FOR UPDATE SKIP LOCKED));
+  GET DIAGNOSTICS gone = ROW_COUNT;
+  names := ARRAY(SELECT key FROM lockattr.locks WHERE due <= now AND sole IS NULL LIMIT 200 FOR UPDATE SKIP LOCKED);
+  -- Its rows are locked already, so all can be patient.
+  answers := lockattr.run_batch(NULL, NULL, names, array_fill('tidy'::text, ARRAY[cardinality(names)]), cardinality(names));
+  PERFORM set_config('synchronous_commit', 'off', true);
+  RETURN gone = 1000 OR cardinality(array_remove(answers, 'locked')) = 200;
+END $$;
+
+-- They run with their caller's rights, so the tables' grants are all that guards them.
+GRANT EXECUTE ON ALL FUNCTIONS IN SCHEMA lockattr TO PUBLIC;
+
+-- Last, so that it tells of all the rest.
+CREATE OR REPLACE FUNCTION lockattr.version() RETURNS integer LANGUAGE sql IMMUTABLE AS 'SELECT 4';
