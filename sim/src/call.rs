@@ -167,7 +167,9 @@ impl Call {
         let shared = |random: &mut Rng| format!("k{}", random.usize(..scenario.keys));
         let is_private = depth == 0 && one_in(random, 5);
         let keys = match (depth, one_in(random, 10)) {
-            _ if is_private => vec![format!("own{}", random.u64(..))],
+            _ if is_private => {
+                (0..pick(random, &[1, 1, 2])).map(|_| format!("own{}", random.u64(..))).collect()
+            }
             (0, false) => vec![shared(random)],
             (0, true) => (0..random.usize(2..6)).map(|_| shared(random)).collect(),
             (_, false) => Vec::new(),

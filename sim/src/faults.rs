@@ -77,6 +77,7 @@ impl Faults {
             Fault::Delay | Fault::Partition => &link,
             Fault::PauseClient | Fault::CrashClient => &client,
             Fault::Suspend => "every client",
+            Fault::FailKey => "a key",
             Fault::LostReplies | Fault::StrayReplies | Fault::LostWakeUps => {
                 &format!("{server} {fault:?}")
             }
@@ -126,6 +127,10 @@ impl Faults {
                 let share = self.random.f64() * 1.5;
                 faults(world, &|faults| faults.lost_wake_ups = share);
                 self.at(end, move |world, _| faults(world, &|faults| faults.lost_wake_ups = 0.0));
+            }
+            Fault::FailKey => {
+                world.fail_key(world.one_key_of_several(&mut self.random));
+                self.at(end, |world, _| world.fail_key(None));
             }
             Fault::PauseServer => {
                 faults(world, &|faults| faults.is_paused = true);

@@ -36,6 +36,7 @@ const PATHS: &[&str] = &[
     "a body is polled after a restart has lost its key",
     "a client takes a lock after a restart",
     "a suspension ends a lease",
+    "one key of a running call fails",
 ];
 
 const ON_POSTGRES: &[&str] = &[

@@ -3,8 +3,10 @@
 //! Members stop, are dropped and start again all through the storm. No role may ever have two workers. In the
 //! calm each has one, the shares are even, nothing moves, and every watch names the leader.
 
+use std::cell::Cell;
 use std::future::{pending, poll_fn};
 use std::pin::pin;
+use std::rc::Rc;
 use std::time::Duration;
 
 use fastrand::Rng;
@@ -22,6 +24,22 @@ use crate::world::{Phase, World};
 const LEADER: &str = "leader";
 const SHARD: &str = "shard";
 const TTL: Duration = ms(1200);
+
+/// Counts one piece of a member's work for as long as it exists.
+struct Unfinished(Rc<Cell<usize>>);
+
+impl Unfinished {
+    fn new(count: &Rc<Cell<usize>>) -> Self {
+        count.set(count.get() + 1);
+        Self(count.clone())
+    }
+}
+
+impl Drop for Unfinished {
+    fn drop(&mut self) {
+        self.0.set(self.0.get() - 1);
+    }
+}
 
 /// One piece of work, until it returns or is dropped.
 struct Stay<'a> {
@@ -119,19 +137,24 @@ impl Worker {
             let (stop, dropped) =
                 if is_dropped { (None, Some(ending)) } else { (Some(ending), None) };
             let worker = SendWrapper::new(self.clone());
-            let work = move |duty| SendWrapper::new((*worker).clone().serve(duty, host));
+            let unfinished = Rc::new(Cell::new(0));
+            let count = SendWrapper::new(unfinished.clone());
+            let work = move |duty| {
+                SendWrapper::new((*worker).clone().serve(duty, host, Unfinished::new(&count)))
+            };
             tokio::select! {
                 biased;
                 () = if_any(dropped) => {}
                 outcome = role.clone().run(SendWrapper::new(if_any(stop)), work) => {
                     self.world.check(outcome.is_ok(), || format!("a role ended with {outcome:?}"));
+                    self.world.check(unfinished.get() == 0, || "`run` ended before its work".into());
                 }
             }
         }
         self.world.state.borrow_mut().processes[host].1 -= 1;
     }
 
-    async fn serve(self, duty: Duty, host: usize) {
+    async fn serve(self, duty: Duty, host: usize, _counted: Unfinished) {
         let (world, lease) = (&*self.world, duty.lease());
         let key = lease.key();
         world.note(format!("# host {host} starts on {key}"));
@@ -149,10 +172,12 @@ impl Worker {
         let mut stay = Stay { world, number, lease, has_returned: false };
         let mut random = Rng::with_seed(simulated_system::random().into());
         let quits_at = world.now() + ms(random.u64(..12_000));
+        let is_slow = world.phase() == Phase::Storm && random.u8(..4) == 0;
+        let time_to_leave = ms(random.u64(..if is_slow { 1000 } else { 200 }));
         let mut work = pin!(async {
             tokio::select! {
                 biased;
-                () = duty.asked_to_leave() => sleep(ms(random.u64(..200))).await,
+                () = duty.asked_to_leave() => sleep(time_to_leave).await,
                 () = world.until(|| world.phase() == Phase::Storm && quits_at <= world.now()) => {}
             }
         });

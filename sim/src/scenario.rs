@@ -47,6 +47,8 @@ pub enum Fault {
     /// A published message arrives in the place of a reply.
     StrayReplies,
     LostWakeUps,
+    /// Every request that names one key fails, as when its shard is down.
+    FailKey,
     PauseClient,
     /// Every client is suspended at once. That takes no simulated time, but the servers' clocks move on.
     Suspend,
@@ -180,6 +182,9 @@ impl Scenario {
         }
         if seed % 8 == 3 && !faults.is_empty() {
             faults.push(Suspend);
+        }
+        if seed % 3 == 1 && !is_postgres && !faults.is_empty() {
+            faults.push(FailKey);
         }
         let is_alone = matches!(topology, Topology::Single | Topology::Redisson) && seed % 10 != 1;
         if is_alone && rush.is_none() && matches!(seed % 15, 2 | 5) {

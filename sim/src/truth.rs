@@ -173,6 +173,24 @@ impl World {
         random.choice(keys)
     }
 
+    /// Of the calls that are running on several keys, the one with the most work.
+    pub fn one_key_of_several(&self, random: &mut Rng) -> Option<String> {
+        let history = self.history.borrow();
+        let calls = history.running.values().map(|(_, call)| call);
+        let call = calls.filter(|call| call.keys.len() > 1).max_by_key(|call| call.work)?;
+        random.choice(&call.keys).cloned()
+    }
+
+    pub fn fail_key(&self, key: Option<String>) {
+        if let Some(key) = &key {
+            simulated_system::reached("one key of a running call fails");
+            self.note(format!("{key} fails"));
+        }
+        for server in &self.servers {
+            server.borrow_mut().faults.failing_key = key.as_ref().map(|key| self.stored_name(key));
+        }
+    }
+
     pub fn lock_rows(&self, random: &mut Rng) {
         let Some(key) = self.any_lock(random) else { return };
         let table = self.database().unwrap().lock_rows(&key, random);

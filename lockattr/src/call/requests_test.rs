@@ -97,7 +97,7 @@ async fn a_fence_is_drawn_once_and_lengthens_no_unrenewed_lease() {
     let (_keeper, lease) =
         take(&store.core(), &["j", "k"], |options| options.policy.renew = false).await.unwrap();
     assert_eq!(lease.fence().await.unwrap(), lease.fence().await.unwrap());
-    assert_eq!(store.asked("").1[4..], ["fence j k", "extend 1ms", "extend 1ms"]);
+    assert_eq!(store.asked("").1[4..], ["fence j k", "extend 1ms j", "extend 1ms k"]);
 }
 
 #[tokio::test(start_paused = true)]
@@ -259,4 +259,22 @@ async fn the_list_of_blocked_calls_tells_a_cycle_from_a_wait_behind_it() {
         .collect();
     blocked.sort_unstable();
     assert_eq!(blocked, [("x", "y", true), ("y", "x", true), ("z", "x", false)]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn one_key_whose_renewals_fail_or_hang_ends_the_lease_whatever_the_others_answer() {
+    let faults = [(0, Some(Unavailable)), (50, Some(Unavailable)), (NEVER, None)];
+    for (key, fault) in ["i", "j", "k"].into_iter().flat_map(|key| faults.map(|fault| (key, fault)))
+    {
+        let store = Scripted::new(move |text| match text.starts_with("extend") {
+            true if text.ends_with(key) => fault,
+            true => (10, None),
+            false => (0, None),
+        });
+        let began = Instant::now();
+        let (_keeper, lease) = take(&store.core(), &["i", "j", "k"], |_| ()).await.unwrap();
+        assert!(!matches!(timeout(IO_TIMEOUT, lease.extend(ms(60_000))).await, Ok(Ok(()))));
+        timeout(ms(30_000), lease.lost()).await.expect("the lease outlived a key");
+        assert_eq!(began.elapsed(), ms(24_000), "{key}: {fault:?}");
+    }
 }

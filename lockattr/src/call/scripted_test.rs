@@ -80,7 +80,7 @@ pub(super) fn request(core: &Arc<Core>, keys: &[&str], set: impl FnOnce(&mut Opt
     options.check(Ok(core.clone())).unwrap()
 }
 
-struct ScriptedClaim(Scripted, Box<dyn Claim>);
+struct ScriptedClaim(Scripted, Box<dyn Claim>, Key);
 
 impl Claim for ScriptedClaim {
     fn token(&self) -> &Token {
@@ -89,7 +89,7 @@ impl Claim for ScriptedClaim {
 
     fn extend(&self, terms: Terms, until: Option<Instant>) -> Pending<bool> {
         let (asked, extended) =
-            (self.0.ask(format!("extend {:?}", terms.ttl)), self.1.extend(terms, until));
+            (self.0.ask(format!("extend {:?} {}", terms.ttl, self.2)), self.1.extend(terms, until));
         Box::pin(async { asked.await.and(extended.await) })
     }
 
@@ -120,8 +120,9 @@ impl Backend for Scripted {
         let (asked, ttl) = (self.ask(format!("bid {}{marks}", bid.key)), bid.terms.ttl);
         Box::pin(async move {
             asked.await?;
+            let key = bid.key.clone();
             let grant = self.locks.clone().acquire(bid).await?;
-            let claim = Box::new(ScriptedClaim((*self).clone(), grant.claim));
+            let claim = Box::new(ScriptedClaim((*self).clone(), grant.claim, key));
             Ok(Grant { claim, until: Some(Instant::now() + ttl), ..grant })
         })
     }

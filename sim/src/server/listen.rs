@@ -103,6 +103,9 @@ impl Connection<'_> {
             sleep(TICK).await;
         }
         match (words[0].as_slice(), &words[1..]) {
+            _ if self.server.borrow().faults.failing_key.iter().any(|key| words.contains(key)) => {
+                Reply::Error("ERR this key is out of reach".into())
+            }
             (b"SUBSCRIBE", [channel]) => {
                 self.server
                     .borrow_mut()

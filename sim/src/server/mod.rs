@@ -66,6 +66,7 @@ pub struct Faults {
     pub lost_wake_ups: f64,
     pub lost_replies: f64,
     pub stray_replies: f64,
+    pub failing_key: Option<Bytes>,
     pub is_paused: bool,
     /// What a commit adds to the cost of a request.
     pub flush: Duration,

@@ -120,7 +120,8 @@ impl Witness {
         }
         // A quorum's server that misses the resume keeps the handle's entry.
         if winners == 1 && (self.is_calm || self.world.scenario.topology != Topology::Quorum) {
-            self.world.history.borrow_mut().detached.remove(&self.keys.borrow()[0]);
+            let keys = self.keys.borrow();
+            self.world.history.borrow_mut().detached.retain(|key| !keys.contains(key));
         }
     }
 

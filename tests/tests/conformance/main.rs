@@ -11,6 +11,7 @@ mod deadlocks;
 mod delay;
 mod edges;
 mod endings;
+mod joined;
 mod kinds;
 mod operating;
 mod order;
@@ -140,6 +141,7 @@ const CASES: &[Case] = cases! {
         delay::a_late_write_lands_before_the_next_read, delay::a_body_that_is_stopped_keeps_its_keys,
         delay::only_an_error_after_a_long_wait_keeps_the_key, delay::an_inner_body_keeps_the_key_that_it_inherits,
         blocking::a_stolen_job_does_not_enter,
+        joined::every_hold_is_kept_extended_and_released, joined::the_loss_of_any_hold_shows_in_every_method,
         operating::background_release;
     WakeUps: order::release_wakes_the_waiter, operating::force_release_wakes;
     List: operating::lists_locks, reentry::reuses_a_segment;
@@ -152,6 +154,7 @@ const CASES: &[Case] = cases! {
         deadlocks::a_queued_writer_holds_up_a_reader, operating::the_queue_names_the_first_hundred,
         operating::a_turn_that_lasts_shows_its_own_label;
     Read: delay::a_reader_has_none, roles::the_fewest_shards_move, roles::a_shard_that_is_held_by_hand_waits_and_holds_up_no_other,
+        roles::a_stop_during_a_rebalance_waits_for_work_that_is_slow_to_leave,
         roles::members_that_disagree_leave_no_shard_idle, roles::a_member_whose_entry_is_removed_joins_again,
         edges::an_unpolled_nested_writer_holds_up_no_reader, kinds::readers_share, kinds::each_reader_has_a_lease, reentry::upgrade_is_deadlock, reentry::reads_inside_a_writer;
     Permits: refusals::a_permit_that_ends_makes_room_only_for_its_like,
@@ -161,7 +164,7 @@ const CASES: &[Case] = cases! {
         batched::each_turn_has_its_own_lease_and_fence, batched::a_lost_turn_passes_nothing_on,
         proofs::every_key_has_a_rising_fence, proofs::a_key_keeps_the_fence_of_the_call_that_took_it,
         proofs::no_proof_after_a_loss, proofs::a_thread_gets_the_same_proof,
-        blocking::a_thread_draws_fences;
+        blocking::a_thread_draws_fences, joined::a_fence_and_a_proof_confirm_every_hold;
 };
 
 async fn conform(topology: Topology) {

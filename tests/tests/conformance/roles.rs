@@ -145,3 +145,37 @@ pub async fn a_member_whose_entry_is_removed_joins_again(Pair { a, b }: Pair) {
     crew.settle(4, 2).await;
     tokio::join!(first.stop(), second.stop());
 }
+
+pub async fn a_stop_during_a_rebalance_waits_for_work_that_is_slow_to_leave(Pair { a, b }: Pair) {
+    let (stop, stopped) = oneshot::channel::<()>();
+    let (report, mut events) = mpsc::unbounded_channel();
+    let may_leave = Arc::new(tokio::sync::Semaphore::new(0));
+    let permits = may_leave.clone();
+    let run = tokio::spawn(a.shards("k", 2).run(stopped.map(drop), move |duty| {
+        let (report, permits) = (report.clone(), permits.clone());
+        async move {
+            report.send("works").unwrap();
+            duty.asked_to_leave().await;
+            report.send("is asked").unwrap();
+            // The shard that the rebalance moves is the slow one.
+            if duty.shard() == 1 {
+                drop(permits.acquire().await);
+            }
+            report.send("leaves").unwrap();
+        }
+    }));
+    assert_eq!([events.recv().await, events.recv().await], [Some("works"); 2]);
+    let crew = Crew::default();
+    let newcomer = crew.join(1, b.shards("k", 2));
+    assert_eq!(events.recv().await, Some("is asked"));
+    drop(stop);
+    assert_eq!([events.recv().await, events.recv().await], [Some("is asked"), Some("leaves")]);
+    crew.settle(1, 1).await;
+    outlast(&a, ms(400)).await;
+    assert!(!run.is_finished() && crew.shares() == [(1, 1)].into());
+    may_leave.add_permits(1);
+    run.await.unwrap().unwrap();
+    assert_eq!(events.try_recv(), Ok("leaves"));
+    crew.settle(2, 1).await;
+    newcomer.stop().await;
+}
