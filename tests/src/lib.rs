@@ -63,6 +63,13 @@ pub fn unprefixed(url: impl AsRef<str>) -> ClientBuilder {
     Client::builder(url).prefix("")
 }
 
+/// A client with no prefix, whose connections are replaced within [`SHORT_AGE`].
+pub fn short_lived(url: impl AsRef<str>) -> Client {
+    lockattr::__tool::with_connection_age(unprefixed(url), SHORT_AGE).build().unwrap()
+}
+
+pub const SHORT_AGE: Duration = Duration::from_secs(3);
+
 /// A server, and a proxy in front of it.
 pub fn proxied() -> (Server, Proxy) {
     let server = Server::start();

@@ -25,7 +25,7 @@ use crate::types::token::Mint;
 #[must_use = "call `build`"]
 pub struct ClientBuilder {
     defaults: Defaults,
-    settings: Settings,
+    pub(super) settings: Settings,
 }
 
 impl ClientBuilder {

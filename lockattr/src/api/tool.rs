@@ -1,8 +1,8 @@
-//! What `lockctl` needs beyond the API. Not part of it: that crate pins this one's exact version.
+//! What `lockctl` and the tests need beyond the API. Not part of it: they pin this one's exact version.
 
 use std::time::Duration;
 
-use super::{Client, Lock};
+use super::{Client, ClientBuilder, Lock};
 use crate::call::deadlock;
 pub use crate::call::deadlock::Blocked;
 use crate::lease::Lease;
@@ -53,4 +53,10 @@ pub fn is_in_memory(client: &Client) -> bool {
 /// What its keys start with, by the URL, the builder or default.
 pub fn prefix(client: &Client) -> &str {
     client.core().map_or("", |core| core.prefix().as_str())
+}
+
+/// Replaces connections at this age, for a test that cannot wait for the usual one.
+pub fn with_connection_age(mut builder: ClientBuilder, age: Duration) -> ClientBuilder {
+    builder.settings.connection_age = age;
+    builder
 }

@@ -4,6 +4,7 @@ use std::ops::RangeInclusive;
 use std::sync::Arc;
 use std::time::Duration;
 
+use super::timing::MAX_CONNECTION_AGE;
 use super::{Credentials, Provider};
 use crate::types::key::Prefix;
 
@@ -88,6 +89,7 @@ pub(crate) struct Settings {
     pub(crate) hides_keys: bool,
     pub(crate) protocol: Protocol,
     pub(crate) timeouts: Timeouts,
+    pub(crate) connection_age: Duration,
     pub(crate) replicas: Option<usize>,
     pub(crate) allows_eviction: bool,
     pub(crate) credentials: Option<Credentials>,
@@ -111,6 +113,7 @@ impl Settings {
             hides_keys: false,
             protocol: Protocol::Native,
             timeouts: Timeouts::default(),
+            connection_age: MAX_CONNECTION_AGE,
             replicas: None,
             allows_eviction: false,
             credentials: None,

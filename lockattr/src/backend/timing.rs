@@ -8,8 +8,10 @@ use crate::types::time::doubled;
 /// No connection is used for longer. The strictest firewalls forget an idle one after 30 s.
 pub(crate) const MAX_CONNECTION_AGE: Duration = Duration::from_secs(25);
 
-/// The pause between dials that no request waits for. It gives several tries within that age.
-pub(crate) const DIAL_AGAIN: Duration = Duration::from_secs(5);
+/// The pause between dials that no request waits for. It gives several tries within a connection's age.
+pub(crate) fn dial_again(age: Duration) -> Duration {
+    env::jitter(age / 5)
+}
 
 /// The least silence after which a request is sent again on another connection. By then TCP has made
 /// its own first retransmission, on Linux.

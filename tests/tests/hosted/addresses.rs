@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use lockattr::{Client, ErrorKind};
-use lockattr_tests::{Proxy, Server, eventually, has_waiters, kind, ms, soon, until};
+use lockattr_tests::{Proxy, Server, eventually, has_waiters, kind, ms, short_lived, soon, until};
 
 /// Puts the server in a script that never ends.
 fn make_busy(server: &Server) {
@@ -68,7 +68,7 @@ async fn a_busy_server_is_not_misconfigured() {
 async fn connections_are_replaced_unseen_and_so_follow_an_address() {
     let (old, new, steady) = (Server::start(), Server::start(), Server::start());
     let proxy = Proxy::to(old.port);
-    let (repointed, client) = (proxy.client(), steady.client());
+    let (repointed, client) = (short_lived(proxy.url()), short_lived(steady.url()));
     repointed.ping().await.unwrap();
     proxy.set_target(new.port);
 
@@ -109,11 +109,11 @@ fn a_job_runs_after_a_firewall_has_forgotten_its_connection() {
         Proxy::to(server.port),
         tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap(),
     );
-    let client = proxy.client();
+    let client = short_lived(proxy.url());
     let tick = || runtime.block_on(client.lock("job").wait(Duration::ZERO).run(async {}));
     tick().unwrap();
-    until("it has been idle for 30 s", || {
-        server.query::<String>(&["CLIENT", "LIST"]).contains(" idle=31 ")
+    until("it has been idle for longer than its age", || {
+        server.query::<String>(&["CLIENT", "LIST"]).contains(" idle=5 ")
     });
     proxy.strand();
     tick().unwrap();

@@ -3,7 +3,9 @@
 use std::time::{Duration, Instant};
 
 use lockattr::{Client, Guard};
-use lockattr_tests::{PATIENCE, PgBouncer, Postgres, Proxy, eventually, is_free, ms, soon};
+use lockattr_tests::{
+    PATIENCE, PgBouncer, Postgres, Proxy, eventually, is_free, ms, short_lived, soon,
+};
 use tokio::sync::watch;
 
 use crate::{exercise, renews, url_of};
@@ -43,21 +45,11 @@ async fn one_connection_is_enough() {
     guard.release().await.unwrap();
 }
 
-/// Each of these takes half a minute, so they run together.
-#[test]
-fn connections_age() {
-    std::thread::scope(|scope| {
-        scope.spawn(a_repointed_address_is_followed);
-        scope.spawn(an_idle_client_falls_silent);
-        scope.spawn(an_old_connection_outlives_its_password);
-    });
-}
-
-#[tokio::main]
+#[tokio::test(flavor = "multi_thread")]
 async fn a_repointed_address_is_followed() {
     let (old, new) = (Postgres::start(), Postgres::start());
     let proxy = Proxy::to(old.port);
-    let client = Client::open(&Postgres::url_at(proxy.port)).unwrap();
+    let client = short_lived(Postgres::url_at(proxy.port));
     let leader = client.lock("leader").ttl(ms(6000)).wait_forever().acquire().await.unwrap();
     for _ in 0..100 {
         is_free(&client, "k").await;
@@ -67,14 +59,14 @@ async fn a_repointed_address_is_followed() {
     let (start, _rival) =
         (Instant::now(), new.client().lock("leader").wait_forever().acquire().await.unwrap());
     while leader.is_held() || old.connections() > 0 {
-        assert!(start.elapsed() < ms(45_000), "a connection has no bound on its age");
+        assert!(start.elapsed() < PATIENCE, "a connection has no bound on its age");
         // The call that spans the move finds its key gone.
         drop(client.lock("k").run(tokio::time::sleep(ms(250))).await);
     }
     assert!(!is_free(&client, "leader").await);
 }
 
-#[tokio::main]
+#[tokio::test(flavor = "multi_thread")]
 async fn an_idle_client_falls_silent() {
     let server = Postgres::start();
     let client = server.client();
@@ -89,19 +81,18 @@ async fn an_idle_client_falls_silent() {
     client.lock("k").run(async {}).await.unwrap();
 }
 
-#[tokio::main]
+#[tokio::test(flavor = "multi_thread")]
 async fn an_old_connection_outlives_its_password() {
     let server = Postgres::start();
     server.query("CREATE ROLE app SUPERUSER LOGIN PASSWORD 'first'");
     let proxy = Proxy::to(server.port);
-    let client =
-        Client::open(&Postgres::url_at(proxy.port).replace("postgres@", "app:first@")).unwrap();
+    let client = short_lived(Postgres::url_at(proxy.port).replace("postgres@", "app:first@"));
     let guard = client.lock("held").ttl(ms(6000)).wait_forever().acquire().await.unwrap();
     renews(&server, "held").await;
     server.query("ALTER ROLE app PASSWORD 'second'");
     let (start, dials) = (Instant::now(), proxy.dials());
     while proxy.dials() == dials {
-        assert!(start.elapsed() < ms(45_000), "it never tried to replace its connection");
+        assert!(start.elapsed() < PATIENCE, "it never tried to replace its connection");
         tokio::time::sleep(ms(100)).await;
     }
     renews(&server, "held").await;

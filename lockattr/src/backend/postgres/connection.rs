@@ -19,7 +19,6 @@ use super::server::Server;
 use super::shortcut::Shortcut;
 use super::wire::{self, Requests};
 use crate::backend::remote::Lines;
-use crate::backend::timing::MAX_CONNECTION_AGE;
 use crate::env;
 use crate::types::error::{LockError, Result};
 use crate::types::key::Key;
@@ -99,6 +98,7 @@ impl Connection {
                 }
             }
         });
+        let retires_at = Instant::now() + env::jitter(server.connection_age);
         let server = server.clone();
         let mut connection = Self {
             server,
@@ -108,7 +108,7 @@ impl Connection {
             drawing: None,
             is_isolated: false,
             listening: None,
-            retires_at: Instant::now() + env::jitter(MAX_CONNECTION_AGE),
+            retires_at,
             _login: login,
         };
         let name = connection.server.dialer.name(host);

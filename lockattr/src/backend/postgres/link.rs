@@ -18,7 +18,7 @@ use tokio::time::{Instant, sleep, timeout_at};
 use super::connection::Connection;
 use super::hosts::{self, LogIn};
 use super::server::Server;
-use crate::backend::timing::{DIAL_AGAIN, LONGEST_DIAL_PAUSE, MAX_CONNECTION_AGE, back_off};
+use crate::backend::timing::{LONGEST_DIAL_PAUSE, back_off, dial_again};
 use crate::env;
 use crate::types::error::{ErrorKind, LockError, Result};
 
@@ -156,7 +156,7 @@ impl Link {
         if let Ok(runtime) = env::runtime()
             && self.next_spare_dial <= now
         {
-            self.next_spare_dial = now + env::jitter(DIAL_AGAIN);
+            self.next_spare_dial = now + dial_again(tasks.server.connection_age);
             let dial = async move { drop(tasks.send.try_send(tasks.dial().await)) };
             env::spawn(&runtime, Box::pin(dial));
         }
@@ -165,7 +165,7 @@ impl Link {
     /// When to dial the connection's successor. One that is not in use needs none, so an idle client is silent.
     pub(super) fn successor_due(&self) -> Option<Instant> {
         let due = self.connection.as_ref()?.retires_at().max(self.next_spare_dial);
-        (due <= self.last_used + MAX_CONNECTION_AGE).then_some(due)
+        (due <= self.last_used + self.tasks.server.connection_age).then_some(due)
     }
 
     /// Makes sure of a connection. One that has grown old in disuse is replaced first, but goes on if
@@ -189,7 +189,7 @@ impl Link {
                 outcome = &mut dial => match outcome {
                     Ok(new) => self.adopt(Ok(new)),
                     Err(_) if old.is_some() => {
-                        (self.connection, self.next_spare_dial) = (old, now + DIAL_AGAIN);
+                        (self.connection, self.next_spare_dial) = (old, now + dial_again(tasks.server.connection_age));
                         return Ok(());
                     }
                     Err(error) => {

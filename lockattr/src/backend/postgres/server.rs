@@ -21,6 +21,7 @@ pub(super) struct Server {
     pub(super) client: Arc<str>,
     pub(super) io_timeout: Duration,
     pub(super) connect_timeout: Duration,
+    pub(super) connection_age: Duration,
     pub(super) lines: Arc<Lines>,
     /// The host that worked last.
     pub(super) favourite: AtomicUsize,
@@ -42,6 +43,7 @@ impl Server {
             dialer: Dialer::new(url, settings),
             client: mint.client().clone(),
             io_timeout: settings.timeouts.io(),
+            connection_age: settings.connection_age,
             lines,
             favourite: AtomicUsize::new(0),
             is_pooled: AtomicBool::new(false),

@@ -35,6 +35,7 @@ impl<F: Fn(News<'_>) + Send + Sync + 'static> Listener for F {}
 pub(super) struct Context {
     pub(super) io_timeout: Duration,
     pub(super) connect_timeout: Duration,
+    pub(super) connection_age: Duration,
     pub(super) acks: Acks,
     pub(super) is_cluster: bool,
     /// The URL names one address, which may be a proxy's.

@@ -22,7 +22,7 @@ use super::failure::Detour;
 use super::server::Server;
 use super::session::Session;
 use super::status::Status;
-use crate::backend::timing::{DIAL_AGAIN, MAX_CONNECTION_AGE};
+use crate::backend::timing::dial_again;
 use crate::env;
 use crate::types::error::{LockError, Result};
 
@@ -49,7 +49,8 @@ pub(super) async fn feed(
     let mut closed = pin!(status.closed.notified());
     // Left running between batches: setting a timer for each would cost more than its rare firing.
     let mut alarm = pin!(sleep(io_timeout));
-    let mut old_age = pin!(sleep_until(Instant::now() + env::jitter(MAX_CONNECTION_AGE)));
+    let age = server.context.connection_age;
+    let mut old_age = pin!(sleep_until(Instant::now() + env::jitter(age)));
     let (mut dialling, mut is_dialling, mut successor) = (pin!(Fuse::terminated()), false, None);
     let (mut is_open, mut is_new, mut heard) = (true, true, Instant::now());
 
@@ -60,7 +61,7 @@ pub(super) async fn feed(
             dialling.set(timeout(server.context.connect_timeout, dial(server, status)).fuse());
             is_dialling = true;
         }
-        let is_held_back = successor.is_some() || (is_dialling && now > heard + MAX_CONNECTION_AGE);
+        let is_held_back = successor.is_some() || (is_dialling && now > heard + age);
         if !unsent.is_empty() && !is_held_back {
             let (batch, pipeline) = session.pack(unsent.drain(..));
             if !pipeline.is_empty() {
@@ -116,7 +117,7 @@ pub(super) async fn feed(
             dialled = &mut dialling => {
                 successor = dialled.ok().and_then(Result::ok);
                 is_dialling = successor.is_some();
-                old_age.as_mut().reset(Instant::now() + env::jitter(DIAL_AGAIN));
+                old_age.as_mut().reset(Instant::now() + dial_again(age));
             }
             is_more = mailbox.take(unsent, batches.len() >= window), if has_room => is_open = is_more,
             () = &mut old_age, if !is_dialling => {}

@@ -133,6 +133,7 @@ impl Plan {
         Context {
             io_timeout: self.settings.timeouts.io(),
             connect_timeout: self.settings.timeouts.connect(),
+            connection_age: self.settings.connection_age,
             acks: Acks::None,
             is_cluster: false,
             is_single: false,
