@@ -51,7 +51,10 @@ async fn a_burst_is_served_to_its_end_and_leaves_nothing() {
             .collect();
         // A wedged lock serves nobody who comes once the queue has filled.
         let late = served.iter().filter(|at| **at > patience * 2).count();
-        assert!(late > 40 && served.len() as u64 <= count.get(), "{topology:?}, {is_dropped}: {late}");
+        assert!(
+            late > 40 && served.len() as u64 <= count.get(),
+            "{topology:?}, {is_dropped}: {late}"
+        );
         assert!(outcomes.iter().all(
             |(_, outcome)| !matches!(outcome, Ok(Err(error)) if error.kind() != ErrorKind::Busy)
         ));

@@ -10,7 +10,7 @@ use simulated_system::reached;
 
 use super::Witness;
 use crate::call::{Call, Form, Kind};
-use crate::scenario::{LONGEST_TTL, Topology, at_least, ms};
+use crate::scenario::{LONGEST_TTL, Topology, at_least};
 
 fn client_of(lease: &Lease) -> &str {
     &lease.token()[..42]

@@ -6,8 +6,8 @@ use std::time::Duration;
 use lockattr::Lease;
 use simulated_system::reached;
 
-use super::{Witness, at_least};
-use crate::scenario::ms;
+use super::Witness;
+use crate::scenario::{at_least, ms};
 
 const NOTICED_WITHIN: Duration = ms(1000);
 const PAUSE: Duration = ms(2000);
