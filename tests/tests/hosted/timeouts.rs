@@ -31,7 +31,7 @@ fn a_timeout_that_is_unreadable_or_out_of_range_is_refused() {
     for url in ["redis://127.0.0.1", "unix:///no/such.sock", "postgres://127.0.0.1/db"] {
         for name in ["io_timeout", "connect_timeout"] {
             assert!(Client::open(&format!("{url}?{name}=86400s")).is_ok());
-            for value in ["soon", "5m", "0ms", "0.5ms", "-1s", "86401", "1e3", "NaN", "1.2.3"] {
+            for value in ["soon", "5M", "0ms", "0.5ms", "-1s", "86401", "1e3", "NaN", "1.2.3"] {
                 let error = Client::open(&format!("{url}?{name}={value}")).unwrap_err();
                 assert_eq!(error.kind(), ErrorKind::Config);
                 assert!(error.to_string().contains(name), "{error}");

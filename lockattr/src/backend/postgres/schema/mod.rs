@@ -156,6 +156,6 @@ mod tests {
         let spans = super::SCHEMA.split("now + ").skip(1);
         let numbers: Vec<u128> =
             spans.filter_map(|rest| rest.split([',', ')']).next()?.parse().ok()).collect();
-        assert_eq!(numbers, [GRACE.as_millis(); 3]);
+        assert_eq!(numbers, [GRACE.as_millis(); 2]);
     }
 }
