@@ -174,7 +174,7 @@ async fn any_key_reaches_its_own_row_in_any_encoding() {
             verify(&database, &proof_of(&client, taken).await).await.unwrap();
             assert_eq!(verify(&database, &proof).await.unwrap_err(), "LK001", "{keys:?}");
         }
-        check(&database, "é", i64::MAX).await.unwrap();
+        check(&database, "~303~251", i64::MAX).await.unwrap();
         assert_eq!(verify(&database, &proof_of(&client, &["é"]).await).await.unwrap_err(), "LK001");
     }
 }
