@@ -3,12 +3,18 @@
 use std::sync::Arc;
 
 use super::memory::Memory;
-use super::{Backend, Settings, redis};
+use super::{Backend, Settings, pasted, redis};
 use crate::types::error::{LockError, Result};
 use crate::types::token::Mint;
 
 /// What the URL says about the client goes into `settings`.
 pub(crate) fn open(settings: &mut Settings, mint: &Arc<Mint>) -> Result<Arc<dyn Backend>> {
+    settings.urls.iter().try_for_each(|url| pasted::check(url)).map_err(LockError::config)?;
+    if settings.credentials.as_ref().is_some_and(|given| given.password.contains(['\n', '\r'])) {
+        return Err(LockError::config(
+            "the password has a line break, as from the end of a file: trim it",
+        ));
+    }
     let url = settings.urls.first().filter(|_| !settings.is_quorum);
     let (scheme, rest) = url.and_then(|url| url.trim().split_once("://")).unwrap_or_default();
     match scheme.to_ascii_lowercase().as_str() {
