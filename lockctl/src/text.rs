@@ -1,5 +1,6 @@
 //! Text for a terminal. Nothing that a server holds may drive it.
 
+use std::io::Write;
 use std::time::Duration;
 
 /// The first row is the heading.
@@ -41,4 +42,9 @@ pub fn escape_controls(text: &str) -> String {
 /// The error with its sources, which name the holder and the server.
 pub fn in_full(error: lockattr::LockError) -> String {
     format!("{:#}", anyhow::Error::new(error))
+}
+
+/// `eprintln!` would panic if nobody reads it any longer, and so change our status.
+pub fn print_error(message: impl std::fmt::Display) {
+    let _ = writeln!(std::io::stderr(), "lockctl: {message:#}");
 }

@@ -412,3 +412,62 @@ fn the_command_gets_the_terminal_where_job_control_signals_were_ignored() {
     shell.say("tea");
     assert_eq!(shell.line().trim(), "got tea");
 }
+
+#[test]
+fn a_child_of_a_program_that_ignores_job_control_gets_the_terminal() {
+    let server = Server::start();
+    let mut shell = at_a_terminal(&server, "echo up; $L timeout --foreground 60 head -n1");
+    assert_eq!(shell.line().trim(), "up");
+    shell.say("tea");
+    assert_eq!(shell.line().trim(), "tea");
+    assert!(shell.wait().success());
+}
+
+#[tokio::test]
+async fn the_guard_starts_though_lockctl_was_replaced_during_the_wait() {
+    let (server, folder) = (Server::start(), tempfile::tempdir().unwrap());
+    let copy = folder.path().join("lockctl");
+    std::fs::copy(env!("CARGO_BIN_EXE_lockctl"), &copy).unwrap();
+    let holder = server.client().lock("k").acquire().await.unwrap();
+    let script = format!("sleep 0.2; {STUBBORN}");
+    let mut standby = program(&[copy.to_str().unwrap(), "run", "k", "--wait", "forever"]);
+    let mut standby = Process::spawn(standby.args([
+        "--url",
+        &server.unprefixed_url(),
+        "--",
+        "sh",
+        "-c",
+        &script,
+    ]));
+    has_waiters(&server.client(), "k", 1).await;
+    std::fs::remove_file(&copy).unwrap();
+    holder.release().await.unwrap();
+    let child = standby.line();
+    standby.kill();
+    until("the child is gone", || !is_alive(&child));
+}
+
+#[tokio::test]
+async fn without_a_guard_the_command_does_not_start() {
+    let server = Server::start();
+    let hide_proc = r#"mount -t tmpfs none /proc && exec "$@""#;
+    let wrapper = ["unshare", "--user", "--map-root-user", "--mount", "sh", "-c", hide_proc, "sh"];
+    let mut lockctl = run_through(&wrapper, &server.unprefixed_url(), &["k", "--", "echo", "RAN"]);
+    let (status, text) = outcome(&mut lockctl);
+    assert!(status == 126 && text.contains("guard") && !text.contains("RAN"), "{text}");
+    assert!(is_free(&server.client(), "k").await);
+}
+
+#[tokio::test]
+async fn the_status_is_the_same_if_nobody_reads_the_errors() {
+    let server = Server::start();
+    let _holder = server.client().lock("held").acquire().await.unwrap();
+    for (url, arguments, status) in [
+        (&*server.unprefixed_url(), ["held", "--wait=0s", "--", "true"], 75),
+        (&*server.unprefixed_url(), ["k", "--wait=0s", "--", "no-such-program"], 127),
+        ("postgres://h?sslmode=disable&sslrootcert=system", ["k", "--permits=0", "--", "true"], 2),
+    ] {
+        let (_, unread) = std::io::pipe().unwrap();
+        assert_eq!(run(url, &arguments).stderr(unread).status().unwrap().code(), Some(status));
+    }
+}

@@ -1,8 +1,10 @@
 //! Our child processes: the command, the guard, and any orphans that the system hands to us.
 
 use std::convert::Infallible;
+use std::fs;
 use std::iter::from_fn;
 use std::os::unix::process::ExitStatusExt;
+use std::path::PathBuf;
 use std::process::ExitStatus;
 
 use nix::errno::Errno;
@@ -53,7 +55,9 @@ fn has_only_zombies(group: Pid) -> bool {
         return false;
     }
     // A scan can miss the child of a member that forks and exits meanwhile, so two must agree.
-    zombies(group).is_some_and(|first| !first.is_empty() && zombies(group) == Some(first))
+    members(group).is_some_and(|first| {
+        !first.is_empty() && first.iter().all(Member::is_zombie) && members(group) == Some(first)
+    })
 }
 
 #[cfg(not(target_os = "linux"))]
@@ -61,31 +65,43 @@ fn has_only_zombies(_: Pid) -> bool {
     false
 }
 
-/// The members of `group`, unless one is alive or `/proc` cannot tell.
-#[cfg(target_os = "linux")]
-fn zombies(group: Pid) -> Option<Vec<std::path::PathBuf>> {
-    use std::fs;
+pub fn has_stopped_member(group: Pid) -> bool {
+    members(group).is_some_and(|members| members.iter().any(|member| member.state == "T"))
+}
 
+#[derive(PartialEq)]
+struct Member {
+    path: PathBuf,
+    state: String,
+    has_one_thread: bool,
+}
+
+#[cfg(target_os = "linux")]
+impl Member {
+    /// A process also shows as a zombie when only its main thread has ended.
+    fn is_zombie(&self) -> bool {
+        self.state == "Z" && self.has_one_thread
+    }
+}
+
+/// `None` if `/proc` cannot tell.
+fn members(group: Pid) -> Option<Vec<Member>> {
     // The `/proc` of another PID namespace numbers processes differently.
     if fs::read_link("/proc/self").ok()?.to_str()? != std::process::id().to_string() {
         return None;
     }
-    let (group, mut zombies) = (group.to_string(), Vec::new());
+    let (group, mut members) = (group.to_string(), Vec::new());
     for entry in fs::read_dir("/proc").ok()? {
-        let process = entry.ok()?.path();
-        let Ok(stat) = fs::read(process.join("stat")) else { continue };
+        let path = entry.ok()?.path();
+        let Ok(stat) = fs::read(path.join("stat")) else { continue };
         // The program's name comes first, in brackets, and may hold any bytes.
         let stat = String::from_utf8_lossy(&stat);
         let Some((_, fields)) = stat.rsplit_once(") ") else { continue };
         let field = |index| fields.split(' ').nth(index);
         let (state, its_group, threads) = (field(0)?, field(2)?, field(17)?);
         if its_group == group {
-            // A process also shows as a zombie when only its main thread has ended.
-            if (state, threads) != ("Z", "1") {
-                return None;
-            }
-            zombies.push(process);
+            members.push(Member { path, state: state.into(), has_one_thread: threads == "1" });
         }
     }
-    Some(zombies)
+    Some(members)
 }

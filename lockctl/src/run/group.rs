@@ -30,7 +30,7 @@ pub struct Group {
     id: Pid,
     leader_end: Option<End>,
     /// A copy of this program, which kills the group if this one is killed.
-    guard: Option<Child>,
+    guard: Child,
     terminal: Option<Terminal>,
     wants_terminal: bool,
     /// Our children's changes, and the signals that would suspend us, and so the lease, while it runs on.
@@ -44,22 +44,17 @@ impl Group {
         let events =
             Signals::catch(&[Signal::SIGCHLD, Signal::SIGTSTP, Signal::SIGTTIN, Signal::SIGTTOU])?;
         children::adopt_orphans();
-        let guard = std::env::current_exe().and_then(|lockctl| {
-            let mut guard = Command::new(lockctl);
-            guard.arg("guard").process_group(0);
-            guard.stdin(Stdio::piped()).stdout(Stdio::null()).stderr(Stdio::null()).spawn()
-        });
-        let guard = guard.inspect_err(|error| {
-            eprintln!("lockctl: the command would outlive a kill of lockctl: {error}")
-        });
+        let unguarded = |error| io::Error::other(format!("its guard did not start: {error}"));
+        let mut guard = start_guard().map_err(unguarded)?;
         let id = Pid::from_raw(command.process_group(0).spawn()?.id().cast_signed());
-        let _ = guard.as_ref().map(|guard| {
-            guard.stdin.as_ref().map(|mut pipe| pipe.write_all(id.to_string().as_bytes()))
-        });
+        if let Err(error) = tell(&mut guard, &id.to_string()) {
+            let _ = killpg(id, Signal::SIGKILL);
+            return Err(unguarded(error));
+        }
         Ok(Self {
             id,
             leader_end: None,
-            guard: guard.ok(),
+            guard,
             terminal: Terminal::open(id),
             wants_terminal: false,
             events,
@@ -80,6 +75,9 @@ impl Group {
             if let Some(end) = self.leader_end.filter(|_| children::is_empty(self.id)) {
                 return end;
             }
+            // Only its parent hears that a process has stopped, and `timeout` ignores the signal that would stop it too.
+            let can_lend = self.terminal.as_ref().is_some_and(Terminal::is_ours);
+            self.wants_terminal |= can_lend && children::has_stopped_member(self.id);
             if self.wants_terminal && self.terminal.as_ref().is_some_and(Terminal::lend) {
                 self.wants_terminal = false;
             }
@@ -127,12 +125,24 @@ impl Group {
 
 impl Drop for Group {
     fn drop(&mut self) {
-        if let Some(mut guard) = self.guard.take() {
-            let _ = guard.stdin.take().map(|mut pipe| pipe.write_all(b"."));
-            let _ = guard.wait();
-        }
+        let _ = tell(&mut self.guard, ".");
+        // This closes its input first.
+        let _ = self.guard.wait();
         self.take_terminal();
     }
+}
+
+fn start_guard() -> io::Result<Child> {
+    // That link leads to the running program even after its file has been replaced.
+    let lockctl =
+        if cfg!(target_os = "linux") { "/proc/self/exe".into() } else { std::env::current_exe()? };
+    let mut guard = Command::new(lockctl);
+    guard.arg0("lockctl").arg("guard").process_group(0);
+    guard.stdin(Stdio::piped()).stdout(Stdio::null()).stderr(Stdio::null()).spawn()
+}
+
+fn tell(guard: &mut Child, text: &str) -> io::Result<()> {
+    guard.stdin.as_mut().ok_or(io::ErrorKind::BrokenPipe)?.write_all(text.as_bytes())
 }
 
 /// The guard's whole life. It reads the group's id, and a full stop after it unless `lockctl` has died.

@@ -23,7 +23,7 @@ use lockattr::{Client, ErrorKind, Guard, Lock, LockError};
 use nix::sys::signal::Signal;
 use tokio::time::sleep;
 
-use crate::text::in_full;
+use crate::text::{in_full, print_error};
 pub use group::guard;
 use group::{End, Group};
 use signals::Signals;
@@ -200,6 +200,6 @@ impl Job {
 }
 
 fn complain(status: u8, message: impl std::fmt::Display) -> End {
-    eprintln!("lockctl: {message}");
+    print_error(message);
     End::Exited(status)
 }

@@ -24,6 +24,10 @@ impl Terminal {
         Some(Self { file, command })
     }
 
+    pub fn is_ours(&self) -> bool {
+        tcgetpgrp(&self.file) == Ok(getpgrp())
+    }
+
     /// False while a third group has it.
     pub fn lend(&self) -> bool {
         self.pass(getpgrp(), self.command) && killpg(self.command, Signal::SIGCONT).is_ok()
