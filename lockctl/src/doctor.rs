@@ -47,6 +47,10 @@ pub async fn examine(client: &Client) -> Answer {
             );
             vec![finding(Level::Warning, "ping", text)]
         }
+        (Err(_), _) if awaits_first_lock(client).await => {
+            let text = "there is none yet, and the first lock will install it";
+            vec![finding(Level::Warning, "schema", text)]
+        }
         (Err(error), _) => vec![finding(Level::Failure, "ping", in_full(error))],
     };
     match lockattr::__tool::describe(client).await {
@@ -77,6 +81,16 @@ pub async fn examine(client: &Client) -> Answer {
             .collect(),
         text: table(&rows),
     }
+}
+
+async fn awaits_first_lock(client: &Client) -> bool {
+    has_setting(client, "has_schema:false").await && has_setting(client, "may_install:true").await
+}
+
+/// Whether a server describes itself with this line.
+pub async fn has_setting(client: &Client, line: &str) -> bool {
+    let servers = lockattr::__tool::describe(client).await.unwrap_or_default();
+    servers.iter().any(|(_, settings)| settings.lines().any(|setting| setting == line))
 }
 
 const UNKNOWN: &str = "eviction, persistence and replicas are unknown, so ask whoever runs it";
@@ -147,9 +161,9 @@ fn postgres(settings: &Settings) -> Vec<Finding> {
         "on" => (Fine, "autovacuum is on: it clears the rows that released locks leave"),
         _ => (Warning, "autovacuum is off: every release leaves a dead row, and locks grow slower"),
     };
-    let wake_ups = settings.get("is_pooled").map(|is_pooled| match *is_pooled {
-        "0" => "waiters are woken by NOTIFY",
-        _ => "there is a pooler in between, so waiters poll at their `retry`; give locks a pool of their own",
+    let wake_ups = settings.get("wake_ups").map(|wake_ups| match *wake_ups {
+        "1" => "waiters are woken by NOTIFY",
+        _ => "a pooler passes on none, so waiters poll at their `retry`; give locks a pool of their own",
     });
     let mut findings = vec![
         finding(persistence.0, "persistence", persistence.1),
@@ -159,7 +173,7 @@ fn postgres(settings: &Settings) -> Vec<Finding> {
     ];
     let schema = settings.get("may_verify").map(|may_verify| match *may_verify {
         "true" => (Fine, "this role may call `verify`"),
-        _ => (Warning, "`verify` fails: grant this role SELECT, INSERT, UPDATE on lockattr.fences"),
+        _ => (Warning, "`verify` fails: grant this role SELECT, INSERT, UPDATE on lockattr.fences, and turn off its row-level security"),
     });
     findings.extend(schema.map(|(level, text)| finding(level, "schema", text)));
     findings.extend(wake_ups.map(|text| finding(Fine, "wake-ups", text)));

@@ -16,11 +16,14 @@ use anyhow::Result;
 use clap::{Parser, Subcommand};
 use lockattr::postgres::SCHEMA;
 use lockattr::{Client, ClientBuilder, Protocol};
+use serde_json::json;
 use tracing::Level;
 use tracing_subscriber::filter::Targets;
 use tracing_subscriber::prelude::*;
 
 use answer::Answer;
+
+const NO_SCHEMA: &str = "no locks: this database has no schema `lockattr`\n";
 
 /// Shows, releases and takes locks. Exits with 1 if the key or token is not held, and 2 on an error.
 #[derive(Parser)]
@@ -84,7 +87,7 @@ enum Command {
 async fn main() -> ExitCode {
     print_warnings();
     ExitCode::from(obey(Args::parse()).await.unwrap_or_else(|error| {
-        eprintln!("lockctl: {error:#}");
+        text::print_error(error);
         2
     }))
 }
@@ -93,13 +96,20 @@ async fn main() -> ExitCode {
 /// The commands report other trouble in their own words.
 fn print_warnings() {
     let sources = ["lockattr::backend::postgres", "lockattr::call::shutdown"];
-    let printer = tracing_subscriber::fmt().without_time().with_target(false);
+    let printer =
+        tracing_subscriber::fmt().without_time().with_target(false).log_internal_errors(false);
     let filter = Targets::new().with_targets(sources.map(|source| (source, Level::WARN)));
     printer.with_writer(std::io::stderr).finish().with(filter).init();
 }
 
 async fn obey(args: Args) -> Result<u8> {
     let answer = match &args.command {
+        Command::List { .. } | Command::Deadlocks if args.lacks_schema().await? => {
+            Answer { status: 0, json: json!([]), text: NO_SCHEMA.into() }
+        }
+        Command::Show { .. } if args.lacks_schema().await? => {
+            Answer { status: 1, json: json!(null), text: NO_SCHEMA.into() }
+        }
         Command::List { pattern } => {
             let client = args.client()?;
             blockers::append(locks::list(&client, pattern).await, &client, args.json).await?
@@ -114,7 +124,7 @@ async fn obey(args: Args) -> Result<u8> {
             blockers::append(released, &client, args.json).await?
         }
         Command::Deadlocks => waits::report(&args.client()?).await?,
-        Command::Blockers if args.url.iter().any(|url| !url.trim().starts_with("postgres")) => {
+        Command::Blockers if !args.is_postgres() => {
             anyhow::bail!(
                 "`blockers` looks in PostgreSQL: give --url the database that has the data"
             )
@@ -139,11 +149,25 @@ async fn obey(args: Args) -> Result<u8> {
 }
 
 impl Args {
+    fn is_postgres(&self) -> bool {
+        self.url.iter().all(|url| url.trim().starts_with("postgres"))
+    }
+
+    async fn lacks_schema(&self) -> Result<bool> {
+        Ok(self.is_postgres() && doctor::has_setting(&self.client()?, "has_schema:false").await)
+    }
+
     fn client(&self) -> Result<Client> {
         let builder = match &self.url[..] {
             [] => anyhow::bail!("name the server with --url or LOCKATTR_URL"),
             [url] => Client::builder(url),
             urls => Client::quorum_builder(urls),
+        };
+        let builder = match self.command {
+            #[cfg(unix)]
+            Command::Run(_) => builder,
+            Command::Release { .. } => builder,
+            _ => lockattr::__tool::without_installing(builder),
         };
         let protocol = if self.redisson { Protocol::Redisson } else { Protocol::Native };
         let client =

@@ -128,6 +128,14 @@ impl Postgres {
         reader
     }
 
+    /// Runs `pg_dump`, `pg_restore` or the like on this server, in a directory of its own.
+    #[track_caller]
+    pub fn tool(&self, name: &str, arguments: &[&str]) {
+        let mut tool = program(name, self.directory.path());
+        let output = tool.args(["-d", &self.url()]).args(arguments).output().unwrap();
+        assert!(output.status.success(), "{output:?}");
+    }
+
     /// A psql that stays connected, so that it can keep a transaction open.
     pub fn session(&self) -> Session {
         let mut psql = program("psql", self.directory.path());
@@ -307,7 +315,7 @@ impl Session {
     }
 }
 
-/// In transaction mode, with a few connections to the server.
+/// In transaction mode unless its settings differ, with a few connections to the server.
 pub struct PgBouncer {
     _process: Process,
     pub port: u16,

@@ -145,22 +145,22 @@ impl ClientBuilder {
     }
 
     /// Checks certificates against this name, whatever address the URL or a node gives.
-    #[cfg(feature = "tls")]
+    #[cfg(feature = "__rustls")]
     pub fn tls_server_name(mut self, name: impl Into<String>) -> Self {
         self.settings.tls.server_name = Some(name.into());
         self
     }
 
     /// Trusts these PEM certificates, in place of the system's. A server that presents one of them
-    /// itself, as a self-signed one does, is trusted under any name.
-    #[cfg(feature = "tls")]
+    /// itself, as a self-signed one does, is trusted within its dates, and on Redis under any name.
+    #[cfg(feature = "__rustls")]
     pub fn tls_roots(mut self, pem: impl Into<Vec<u8>>) -> Self {
         self.settings.tls.roots = Some(pem.into());
         self
     }
 
     /// Presents this PEM certificate chain and private key to the server.
-    #[cfg(feature = "tls")]
+    #[cfg(feature = "__rustls")]
     pub fn tls_identity(
         mut self,
         certificate_pem: impl Into<Vec<u8>>,

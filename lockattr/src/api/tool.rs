@@ -60,3 +60,9 @@ pub fn with_connection_age(mut builder: ClientBuilder, age: Duration) -> ClientB
     builder.settings.connection_age = age;
     builder
 }
+
+/// For a command that only looks, and so must not create or upgrade PostgreSQL's schema.
+pub fn without_installing(mut builder: ClientBuilder) -> ClientBuilder {
+    builder.settings.installs_schema = false;
+    builder
+}

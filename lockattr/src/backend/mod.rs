@@ -12,6 +12,7 @@ mod memory;
 #[cfg(test)]
 mod model_test;
 mod open;
+mod pasted;
 #[cfg(feature = "postgres")]
 pub(crate) mod postgres;
 #[cfg(test)]
@@ -22,7 +23,7 @@ mod remote;
 pub(crate) mod retry;
 mod settings;
 pub(crate) mod timing;
-#[cfg(feature = "tls")]
+#[cfg(feature = "__rustls")]
 mod tls;
 
 use std::sync::{Arc, Weak};

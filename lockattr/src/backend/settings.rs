@@ -20,7 +20,7 @@ pub enum Protocol {
     Redisson,
 }
 
-#[cfg(feature = "tls")]
+#[cfg(feature = "__rustls")]
 #[derive(Clone, Default)]
 pub(crate) struct Certificates {
     /// In PEM, as is `identity`.
@@ -30,7 +30,7 @@ pub(crate) struct Certificates {
     pub(crate) server_name: Option<String>,
 }
 
-#[cfg(feature = "tls")]
+#[cfg(feature = "__rustls")]
 impl Certificates {
     pub(super) fn is_any(&self) -> bool {
         self.roots.is_some() || self.identity.is_some() || self.server_name.is_some()
@@ -92,11 +92,12 @@ pub(crate) struct Settings {
     pub(crate) connection_age: Duration,
     pub(crate) replicas: Option<usize>,
     pub(crate) allows_eviction: bool,
+    pub(crate) installs_schema: bool,
     pub(crate) credentials: Option<Credentials>,
     pub(crate) provider: Option<Arc<Provider>>,
     #[cfg(feature = "sentinel")]
     pub(crate) sentinel_credentials: Option<Credentials>,
-    #[cfg(feature = "tls")]
+    #[cfg(feature = "__rustls")]
     pub(crate) tls: Certificates,
 }
 
@@ -116,11 +117,12 @@ impl Settings {
             connection_age: MAX_CONNECTION_AGE,
             replicas: None,
             allows_eviction: false,
+            installs_schema: true,
             credentials: None,
             provider: None,
             #[cfg(feature = "sentinel")]
             sentinel_credentials: None,
-            #[cfg(feature = "tls")]
+            #[cfg(feature = "__rustls")]
             tls: Certificates::default(),
         }
     }

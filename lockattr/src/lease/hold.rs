@@ -10,10 +10,11 @@ use std::time::Duration;
 use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 use futures_util::stream::{FuturesUnordered, StreamExt};
-use tokio::sync::{Notify, OnceCell};
+use tokio::sync::Notify;
 use tokio::time::Instant;
 use tracing::Span;
 
+use super::proof::Draws;
 use super::state::{Check, Ending, Fault, State};
 use super::watchdog::{Booking, Renewable, Watchdog, pause_after_failure, pause_after_renewal};
 use crate::backend::{Grant, Owner, retry};
@@ -47,7 +48,7 @@ pub(crate) struct Hold {
 /// What is made on first use. It is boxed, since most holds need none of it.
 #[derive(Default)]
 struct Lazy {
-    fence: OnceCell<i64>,
+    draws: Draws,
     keys: OnceLock<Vec<Key>>,
 }
 
@@ -107,8 +108,8 @@ impl Hold {
         state.keys().cloned().zip(state.claims().map(|claim| claim.token().clone())).collect()
     }
 
-    pub(super) fn fence(&self) -> &OnceCell<i64> {
-        &self.lazy.get_or_init(Box::default).fence
+    pub(super) fn draws(&self) -> &Draws {
+        &self.lazy.get_or_init(Box::default).draws
     }
 
     /// The keys, for borrowing. The first call fixes them, so it must come after the last grant.

@@ -11,12 +11,13 @@ use tokio::time::Instant;
 use super::Keeper;
 use super::hold::Hold;
 use super::outliving::{Description, Listed, Work};
-use super::proof::Proof;
+use super::proof::{DRAW_AGAIN, Draw, Proof};
 use super::state::{Check, Fault};
 use crate::backend::retry;
 use crate::env;
 use crate::types::error::{LockError, Result};
 use crate::types::key::Key;
+use crate::types::locked;
 use crate::types::options::check_span;
 use crate::types::time::{deadline_after, timeout_at};
 
@@ -174,7 +175,8 @@ impl Lease {
     /// transaction ends. It is for exclusive locks: readers and permits would refuse each other.
     ///
     /// Each key has the token of the call that took it, so a nested call's proof never outranks its
-    /// caller's. It costs what `fence` does, and later calls give the same text.
+    /// caller's. It costs what `fence` does, and later calls cost nothing for a day. Call it for each
+    /// transaction, since a text that is a week old can be refused.
     ///
     /// # Errors
     ///
@@ -213,7 +215,7 @@ impl Lease {
         self.check(Check::Held)?;
         let mut highest = 0;
         for hold in self.holds() {
-            highest = highest.max(self.fence_of(hold).await?);
+            highest = highest.max(self.fence_of(hold).await?.number);
         }
         if self.holds().count() > 1 {
             // Where each key has its own counter, the lower ones must be lifted past this token.
@@ -226,17 +228,30 @@ impl Lease {
 
     async fn prove(&self) -> Result<String> {
         self.check(Check::Held)?;
-        // Once this has succeeded, every hold has its token.
-        try_join_all(self.holds().map(|hold| self.fence_of(hold))).await?;
-        let fence = |hold: &Hold| hold.fence().get().copied().unwrap_or_default();
-        let entries = self.keys_and_holds().map(|(key, hold)| (&**key, fence(hold))).collect();
-        self.check(Check::Held).map(|()| Proof(entries).to_string())
+        let recent = try_join_all(self.holds().map(|hold| self.recent_draw(hold))).await?;
+        let fence = |hold: &Hold| hold.draws().fence.get().map_or(0, |fence| fence.number);
+        let fences = self.keys_and_holds().map(|(key, hold)| (&**key, fence(hold))).collect();
+        let oldest = self.holds().map(|hold| fence(hold)).min();
+        let held_at = recent.into_iter().min().filter(|number| Some(*number) > oldest);
+        self.check(Check::Held).map(|()| Proof { fences, held_at }.to_string())
     }
 
     /// A hold draws one token, for all its keys and all the calls that share it.
-    async fn fence_of(&self, hold: &Arc<Hold>) -> Result<i64> {
-        let fence = hold.fence().get_or_try_init(|| draw(std::slice::from_ref(hold))).await;
+    async fn fence_of(&self, hold: &Arc<Hold>) -> Result<Draw> {
+        let fence = hold.draws().fence.get_or_try_init(|| draw(std::slice::from_ref(hold))).await;
         fence.copied().map_err(|error| self.failed(error))
+    }
+
+    /// The hold's fence, or a later number once that is old.
+    async fn recent_draw(&self, hold: &Arc<Hold>) -> Result<i64> {
+        let fence = self.fence_of(hold).await?;
+        let latest = locked(&hold.draws().latest).unwrap_or(fence);
+        if latest.at.elapsed() < DRAW_AGAIN {
+            return Ok(latest.number);
+        }
+        let drawn = draw(std::slice::from_ref(hold)).await.map_err(|error| self.failed(error))?;
+        *locked(&hold.draws().latest) = Some(drawn);
+        Ok(drawn.number)
     }
 
     fn failed(&self, error: LockError) -> LockError {
@@ -292,14 +307,14 @@ impl Lease {
 
 /// The hold is confirmed at the draw or after it. The draw then lies within the hold, so every later
 /// holder draws a higher number.
-async fn draw(holds: &[Arc<Hold>]) -> Result<i64> {
+async fn draw(holds: &[Arc<Hold>]) -> Result<Draw> {
     let holdings: Vec<_> = holds.iter().flat_map(|hold| hold.holdings()).collect();
     let queries = holds[0].watchdog().backend().queries();
     let fence = retry::once(|| queries.draw_fence(&holdings)).await?;
     for hold in holds.iter().filter(|_| !fence.is_confirmed) {
         retry::once(|| hold.renew(None)).await?;
     }
-    Ok(fence.number)
+    Ok(Draw { number: fence.number, at: Instant::now() })
 }
 
 impl fmt::Debug for Lease {

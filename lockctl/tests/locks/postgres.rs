@@ -149,6 +149,7 @@ fn doctor_notices_what_would_make_verify_fail() {
 #[test]
 fn it_prints_the_warnings_of_a_url() {
     let server = Postgres::start();
+    server.query(SCHEMA);
     let url = format!("{}?sslrootcert=system&sslmode=disable", server.url());
     let (status, text) = lockctl(&url, &["list"]);
     assert!(status == 0 && text.contains("WARN") && text.contains("sslmode"), "{text}");
@@ -196,4 +197,37 @@ fn the_schema_that_it_prints_serves_a_role_that_cannot_create_one() {
     assert_eq!(complaints(&url), json!([]));
     server.set("synchronous_standby_names", "");
     assert_eq!(complaints(&url), json!(["replicas"]));
+}
+
+#[test]
+fn a_command_that_looks_changes_nothing() {
+    let server = Postgres::start();
+    let commands = [&["list"][..], &["show", "k"], &["deadlocks"], &["blockers"], &["doctor"]];
+    let statuses = || commands.map(|command| lockctl(&server.url(), command).0);
+    assert_eq!(statuses(), [0, 1, 0, 0, 0]);
+    assert_eq!(json_of(&server.url(), &["list"]), json!([]));
+    assert!(finding(&server.url(), "schema").starts_with("warning"));
+    assert_eq!(server.query("SELECT to_regnamespace('lockattr')"), "");
+
+    server.query(include_str!("../../../tests/fixtures/schema_1.sql"));
+    assert_eq!(statuses(), [2, 2, 2, 0, 2]);
+    assert_eq!(server.query("SELECT lockattr.version()"), "1");
+}
+
+#[test]
+fn doctor_fails_where_locks_cannot_work() {
+    for (change, words) in [
+        ("ALTER TABLE lockattr.locks DROP CONSTRAINT locks_pkey CASCADE", "restore"),
+        ("ALTER TABLE lockattr.waiters ENABLE ROW LEVEL SECURITY", "row-level security"),
+        ("REVOKE CONNECT ON DATABASE postgres FROM PUBLIC", "CONNECT"),
+        (
+            "DROP SCHEMA lockattr CASCADE; ALTER ROLE app SUPERUSER; CREATE PUBLICATION p FOR ALL TABLES",
+            "subscriber",
+        ),
+    ] {
+        let (server, url) = with_plain_role("");
+        server.query(change);
+        let (status, text) = lockctl(&url, &["doctor"]);
+        assert!(status == 2 && text.contains(words), "{change}: {text}");
+    }
 }

@@ -1,11 +1,15 @@
 //! What is particular to PostgreSQL. The conformance suite covers the locks themselves.
 
+mod advisory;
 mod connections;
 mod durability;
 mod fences;
 mod links;
 mod operating;
+mod poolers;
+mod pruning;
 mod queue;
+mod restores;
 mod rows;
 mod schema;
 mod upgrades;

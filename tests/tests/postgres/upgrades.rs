@@ -8,7 +8,7 @@ use lockattr_tests::{PgBouncer, Postgres, Racy, eventually, in_full, is_free, ki
 use crate::{exercise, url_of};
 
 /// Each builds on those before it.
-const RELEASED: [&str; 3] = [
+pub const RELEASED: [&str; 3] = [
     include_str!("../../fixtures/schema_1.sql"),
     include_str!("../../fixtures/schema_2.sql"),
     include_str!("../../fixtures/schema_3.sql"),

@@ -91,10 +91,28 @@ impl Pki {
 
     /// As `openssl req -x509` makes one: it is its own authority, and has no name that we use.
     pub fn self_signed() -> Self {
+        Self::self_signed_with(|_| ())
+    }
+
+    pub fn self_signed_with(change: impl FnOnce(&mut CertificateParams)) -> Self {
         let (mut parameters, key) = (CertificateParams::default(), KeyPair::generate().unwrap());
         parameters.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
+        change(&mut parameters);
         let certificate = parameters.self_signed(&key).unwrap().pem();
         Self::of(certificate.clone(), certificate, key.serialize_pem())
+    }
+
+    /// A self-signed certificate for 127.0.0.1 from `openssl req`, for the kinds that rcgen cannot make.
+    pub fn from_openssl(options: &str) -> Self {
+        let mut openssl = std::process::Command::new("openssl");
+        openssl.args(
+            "req -x509 -nodes -keyout - -subj /CN=test -addext subjectAltName=IP:127.0.0.1"
+                .split(' '),
+        );
+        let output = openssl.args(options.split(' ')).output().unwrap();
+        let text = String::from_utf8(output.stdout).unwrap();
+        let (key, certificate) = text.split_at(text.find("-----BEGIN CERTIFICATE").unwrap());
+        Self::of(certificate.into(), certificate.into(), key.into())
     }
 
     fn of(root: String, certificate: String, key: String) -> Self {

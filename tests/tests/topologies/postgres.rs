@@ -173,19 +173,103 @@ fn the_system_s_roots_vouch_only_for_a_name() {
     assert!(wrong.is_empty(), "{}", wrong.join("\n"));
 }
 
+#[tokio::test(flavor = "multi_thread")]
+async fn a_certificate_that_is_its_own_root_is_checked_as_psql_checks_it() {
+    const FULL: &str = "sslmode=verify-full&sslrootcert=$ROOT";
+    const CHAIN: &str = "sslmode=verify-ca&sslrootcert=$ROOT";
+    let named = |parameters: &mut rcgen::CertificateParams| {
+        parameters.distinguished_name.push(rcgen::DnType::CommonName, "localhost");
+    };
+    let pki = Pki::self_signed_with(named);
+    let rows = [
+        (NAME, FULL, TLS, Agrees),
+        (IP, FULL, Err("not valid for name"), Agrees),
+        (IP, CHAIN, TLS, Agrees),
+    ];
+    check(&serve(&pki, ""), &pki, &rows).await;
+
+    let pki = Pki::self_signed_with(|parameters| {
+        named(parameters);
+        parameters.subject_alt_names = vec![rcgen::SanType::DnsName("other".try_into().unwrap())];
+    });
+    check(&serve(&pki, ""), &pki, &[(NAME, FULL, Err("not valid for name"), Agrees)]).await;
+
+    for (from, to, words) in [(2001, 2002, "expired"), (2901, 2902, "not valid yet")] {
+        let pki = Pki::self_signed_with(|parameters| {
+            named(parameters);
+            parameters.not_before = rcgen::date_time_ymd(from, 1, 1);
+            parameters.not_after = rcgen::date_time_ymd(to, 1, 1);
+        });
+        let rows = [(NAME, FULL, Err(words), Agrees), (NAME, CHAIN, Err(words), Agrees)];
+        check(&serve(&pki, ""), &pki, &rows).await;
+    }
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn what_only_psql_can_use_is_named() {
+    const SCRAM: &str = "scram:pw@127.0.0.1";
+    const BOUND: &str = "sslmode=require&channel_binding=require";
+    #[rustfmt::skip]
+    let kinds = [
+        ("-newkey ec -pkeyopt ec_paramgen_curve:P-521", (IP, "sslmode=require", Err("P-521"), Differs)),
+        ("-newkey ec -pkeyopt ec_paramgen_curve:P-521", (IP, "sslcert=$CERT&sslkey=$KEY", Err("P-521"), Differs)),
+        ("-newkey ec -pkeyopt ec_paramgen_curve:P-256 -sha512", (SCRAM, BOUND, Err("SHA-512"), Differs)),
+        ("-newkey rsa:2048 -sigopt rsa_padding_mode:pss", (SCRAM, BOUND, Err("RSA-PSS"), Differs)),
+        ("-newkey rsa:2048 -sigopt rsa_padding_mode:pss", (SCRAM, "sslmode=require", TLS, Differs)),
+        ("-newkey rsa:2048 -sha512", (SCRAM, BOUND, TLS, Agrees)),
+    ];
+    for (options, row) in kinds {
+        let pki = Pki::from_openssl(options);
+        check(&serve(&pki, ""), &pki, &[row]).await;
+    }
+    let pki = Pki::new();
+    let encrypted = pki.key.replace("PRIVATE KEY", "ENCRYPTED PRIVATE KEY");
+    let builder = Client::builder("postgres://h").tls_identity(pki.certificate.as_str(), encrypted);
+    assert!(builder.build().unwrap_err().to_string().contains("encrypted"));
+}
+
+#[test]
+fn the_variables_of_libpq_apply_where_the_url_is_silent() {
+    let pki = Pki::new();
+    let (server, plain) = (serve(&pki, ""), Postgres::start());
+    let (port, root) = (server.port.to_string(), pki.file("ca-cert"));
+    let all = [
+        ("PGHOST", "127.0.0.1"),
+        ("PGPORT", &*port),
+        ("PGUSER", "scram"),
+        ("PGPASSWORD", "pw"),
+        ("PGDATABASE", "postgres"),
+    ];
+    let full = ("PGSSLMODE", "verify-full");
+    for (url, variables, words) in [
+        (plain.url(), &[full][..], "does not support TLS"),
+        (plain.url(), &[("PGREQUIRESSL", "1")], "does not support TLS"),
+        (plain.url() + "?sslmode=disable", &[full], "connected"),
+        (server.url(), &[full, ("PGSSLROOTCERT", &root)], "connected"),
+        (server.url(), &[full, ("PGSSLROOTCERT", &pki.root)], "connected"),
+        (server.url(), &[full, ("PGSSLROOTCERT", &Pki::new().root)], "UnknownIssuer"),
+        (server.url(), &[("PGSSLMODE", "on")], "PGSSLMODE"),
+        (server.url(), &[("PGSSLCRL", "list")], "PGSSLCRL"),
+        (server.url(), &[("PGOPTIONS", "-c colour=red")], "colour"),
+        ("postgres://".into(), &all, "connected"),
+        ("postgres:///other".into(), &all, "\"other\" does not exist"),
+    ] {
+        let seen = elsewhere::ping(&url, "", variables);
+        assert!(seen.contains(words), "{url} {variables:?}: {seen}");
+    }
+}
+
 #[test]
 fn a_setting_that_has_no_effect_is_warned_of() {
     let pki = Pki::new();
     let server = serve(&pki, "");
     let ping = |tail: &str, variables| elsewhere::ping(&(server.url() + tail), "", variables);
-    assert_eq!(ping("?sslmode=require", &[("PGSSLMODE", "verify-full")]), "connected");
     std::fs::create_dir(pki.file(".postgresql")).unwrap();
     std::fs::write(pki.file(".postgresql/root.crt"), &pki.root).unwrap();
     for (seen, words) in [
         (ping(&format!("?sslcert={}", pki.file("cert")), &[]), "`sslkey`"),
         (ping(&format!("?sslkey={}", pki.file("cert")), &[]), "`sslcert`"),
         (ping("?sslmode=disable&sslrootcert=system", &[]), "not encrypted"),
-        (ping("", &[("PGSSLMODE", "verify-full")]), "PGSSLMODE"),
         (ping("", &[("HOME", &pki.file(""))]), "root.crt"),
     ] {
         assert!(seen.contains("WARN") && seen.contains(words), "{words}: {seen}");

@@ -87,6 +87,15 @@ async fn a_self_signed_certificate_is_pinned_or_not_checked() {
 }
 
 #[tokio::test]
+async fn a_pinned_certificate_that_has_expired_is_refused() {
+    let pki =
+        Pki::self_signed_with(|parameters| parameters.not_after = rcgen::date_time_ymd(2002, 1, 1));
+    let server = Server::with(&(pki.config() + "tls-auth-clients no"));
+    let error = pki.client(&server.url()).ping().await.unwrap_err();
+    assert!(error.kind() == ErrorKind::Config && in_full(&error).contains("expired"), "{error:?}");
+}
+
+#[tokio::test]
 async fn nodes_that_announce_addresses_are_checked_against_a_name() {
     let (pki, mut cluster) = (Pki::named("localhost"), Cluster::start(false));
     for node in &mut cluster.nodes {

@@ -1,17 +1,17 @@
 //! One connection: what it finds out about the server, and one statement at a time.
 
-use std::future::poll_fn;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use futures_util::FutureExt;
-use futures_util::future::{BoxFuture, OptionFuture, join, join3, try_join};
-use tokio::time::Instant;
+use futures_util::future::{BoxFuture, join, join3, try_join};
+use futures_util::{FutureExt, StreamExt};
+use tokio::sync::Notify;
+use tokio::time::{Instant, timeout};
 use tokio_postgres::types::{ToSql, Type};
 use tokio_postgres::{AsyncMessage, Client, Error, Statement};
 
-use super::dial::{Dialed, Login, NAME_MARK};
+use super::dial::{Dialed, Login, NAME_MARK, ended};
 use super::failure::failure;
 use super::fences::{self, RUN_AND_READ};
 use super::schema;
@@ -48,6 +48,9 @@ const BEGIN: &str =
 /// The comment lets `HELLO` tell it from other programs' commits.
 const COMMIT: &str = "/* lockattr.run_batch */ COMMIT";
 
+/// How long a busy server may take to pass a notification from one of its processes to another.
+const NOTIFICATION_DELAY: Duration = Duration::from_millis(50);
+
 pub(super) struct Connection {
     server: Arc<Server>,
     client: Client,
@@ -76,10 +79,14 @@ impl Drop for Listening {
 impl Connection {
     pub(super) async fn open(server: &Arc<Server>, host: usize) -> Result<Self> {
         let Dialed { client, mut socket, login } = server.dialer.dial(host).await?;
-        let lines = server.lines.clone();
+        let (lines, trial) = (server.lines.clone(), Arc::new(Notify::new()));
+        let heard = trial.clone();
         let driver = Box::pin(async move {
             loop {
-                match poll_fn(|cx| socket.poll_message(cx)).await {
+                match socket.next().await {
+                    Some(Ok(AsyncMessage::Notification(news))) if news.payload().is_empty() => {
+                        heard.notify_one();
+                    }
                     // With no time to trust, so that the line claims the grant with a commit of its own.
                     Some(Ok(AsyncMessage::Notification(news))) => {
                         wire::hand_off(news.payload()).into_iter().for_each(|(serial, key)| {
@@ -112,7 +119,11 @@ impl Connection {
             _login: login,
         };
         let name = connection.server.dialer.name(host);
-        connection.greet().await.map_err(|error| error.privately(name))?;
+        let greeted = async {
+            connection.greet().await?;
+            if env::is_background() { connection.listen(host, &trial).await } else { Ok(()) }
+        };
+        greeted.await.map_err(|error| error.privately(name))?;
         Ok(connection)
     }
 
@@ -137,17 +148,34 @@ impl Connection {
             ));
         }
         server.is_pooled.store(is_pooled, Relaxed);
-        drive(driver, schema::prepare(client, server.connect_timeout).map(Ok)).await??;
+        let prepared = schema::prepare(client, server.installs_schema, server.connect_timeout);
+        drive(driver, prepared.map(Ok)).await??;
         self.is_isolated = is_isolated && is_pooled;
-        if is_pooled {
+        if !is_pooled {
+            let both = try_join(client.prepare_typed(RUN, &RUN_TYPES), Shortcut::prepare(client));
+            self.prepared = Some(drive(driver, both).await?);
+        }
+        Ok(())
+    }
+
+    /// Asks for wake-ups, unless a pooler would drop them. `trial` is told of an empty notification.
+    async fn listen(&mut self, host: usize, trial: &Notify) -> Result<()> {
+        let Self { server, client, driver, prepared, .. } = self;
+        let notifies = if prepared.is_some() { Some(&true) } else { server.pooler_notifies.get() };
+        if notifies == Some(&false) {
             return Ok(());
         }
-        let listen = env::is_background().then(|| format!("LISTEN lockattr_{}", server.client));
-        let listened = OptionFuture::from(listen.as_deref().map(|sql| client.batch_execute(sql)));
-        let both = try_join(client.prepare_typed(RUN, &RUN_TYPES), Shortcut::prepare(client));
-        let (_, both) = drive(driver, try_join(listened.map(Option::transpose), both)).await?;
-        self.prepared = Some(both);
-        self.listening = listen.map(|_| Listening(server.lines.clone()));
+        let channel = format!("lockattr_{}", server.client);
+        drive(driver, client.batch_execute(&format!("LISTEN {channel}"))).await?;
+        if notifies.is_none() {
+            let tried = is_heard(server, host, &channel, trial);
+            let tried = timeout(server.connect_timeout / 4, tried).map(Ok);
+            let is_heard = drive(driver, tried).await?.unwrap_or(false);
+            if !server.pooler_notifies.get_or_init(|| is_heard) {
+                return drive(driver, client.batch_execute(&format!("UNLISTEN {channel}"))).await;
+            }
+        }
+        self.listening = Some(Listening(server.lines.clone()));
         Ok(())
     }
 
@@ -202,10 +230,10 @@ impl Connection {
             if count == 0 {
                 return run(RUN).await?.try_get(0);
             }
-            let draw =
-                read_committed(client, *is_isolated, fences::draw(client, None, count, is_patient));
-            let (drawn, row) = join(draw, run(RUN_AND_READ)).await;
-            fences::answers(drawn, &row?, &fences)
+            // A pooler may give the backend away after the first, and drop the replies to what was sent behind it.
+            let draw = fences::draw(client, None, count, is_patient);
+            let drawn = read_committed(client, *is_isolated, draw).await;
+            fences::answers(drawn, &run(RUN_AND_READ).await?, &fences)
         };
         naming(server, drive(driver, work).await)
     }
@@ -231,6 +259,24 @@ impl Connection {
         drop(self.client);
         self.driver.now_or_never();
     }
+}
+
+/// Notifies `channel` from a second session, while the first is idle. Only a pooler in session
+/// mode passes that on.
+async fn is_heard(server: &Server, host: usize, channel: &str, trial: &Notify) -> bool {
+    let began = Instant::now();
+    let Ok(Dialed { client, mut socket, .. }) = server.dialer.dial(host).await else {
+        return false;
+    };
+    let values = [(&channel as _, Type::TEXT)];
+    tokio::select! {
+        biased;
+        _ = client.query_typed("SELECT pg_notify($1, '')", &values) => {}
+        _ = ended(&mut socket) => {}
+    }
+    drop(client);
+    ended(&mut socket).now_or_never();
+    timeout(began.elapsed() + NOTIFICATION_DELAY, trial.notified()).await.is_ok()
 }
 
 async fn read_committed<T>(

@@ -13,7 +13,7 @@ use tokio::time::{sleep, timeout};
 use tokio_postgres::types::Type;
 use tokio_postgres::{Client, Error, Row};
 
-use super::dial::Dialed;
+use super::dial::{Dialed, ended};
 use super::failure::failure;
 use super::server::Server;
 use crate::backend::Description;
@@ -40,7 +40,10 @@ const SETTINGS: &str = "
     UNION ALL SELECT 'awaited_logical_readers', count(*)::text FROM senders WHERE is_logical AND is_awaited
     UNION ALL SELECT 'unlogged', coalesce(string_agg('lockattr.' || quote_ident(relname), ', ' ORDER BY relname <> 'locks', relname), '')
       FROM pg_class WHERE relnamespace = to_regnamespace('lockattr') AND relkind IN ('r', 'S') AND relpersistence = 'u'
-    UNION ALL SELECT 'may_verify', bool_and(has_table_privilege(oid, verb))::text
+    UNION ALL SELECT 'has_schema', (to_regnamespace('lockattr') IS NOT NULL)::text
+    UNION ALL SELECT 'may_install',
+      (has_database_privilege(current_database(), 'CREATE') AND NOT EXISTS (SELECT FROM pg_publication WHERE puballtables))::text
+    UNION ALL SELECT 'may_verify', bool_and(has_table_privilege(oid, verb) AND NOT row_security_active(oid))::text
       FROM pg_class, unnest('{SELECT,INSERT,UPDATE}'::text[]) AS verb
       WHERE relnamespace = to_regnamespace('lockattr') AND relname = 'fences' GROUP BY oid";
 
@@ -85,9 +88,9 @@ const BEGIN: &str =
 pub(super) async fn describe(server: Arc<Server>) -> Result<Vec<Description>> {
     let mut session = Session::open(&server).await?;
     let mut settings = session.ask(|client| Box::pin(settings(client))).await?;
-    // Only a connection for locks finds that out.
-    if server.outage().is_none() {
-        settings.push_str(if server.is_pooled() { "is_pooled:1" } else { "is_pooled:0" });
+    // Only the background thread's connection finds that out.
+    if server.is_linked() {
+        settings.push_str(if server.lacks_wake_ups() { "wake_ups:0" } else { "wake_ups:1" });
     }
     Ok(vec![(session.name, settings)])
 }
@@ -212,9 +215,7 @@ impl Session {
         tokio::select! {
             biased;
             answer = question(client) => answer.map_err(failure),
-            end = socket => {
-                Err(end.map_or_else(failure, |()| LockError::unavailable("the connection closed")))
-            }
+            error = ended(socket) => Err(error),
             () = sleep(self.limit) => Err(late(self.limit)),
         }
     }

@@ -6,12 +6,13 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
 use futures_util::future::{BoxFuture, TryFutureExt};
-use tokio::io::{AsyncRead, AsyncWrite};
+use futures_util::stream::{self, BoxStream, StreamExt};
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use tokio::time::timeout;
-use tokio_postgres::config::SslMode;
+use tokio_postgres::config::{SslMode, SslNegotiation};
 use tokio_postgres::error::SqlState;
-use tokio_postgres::tls::MakeTlsConnect;
-use tokio_postgres::{Client, Config};
+use tokio_postgres::tls::{MakeTlsConnect, TlsConnect};
+use tokio_postgres::{AsyncMessage, Client, Config, NoTls};
 use tokio_postgres_rustls::MakeRustlsConnect;
 
 use super::failure::{self, failure, refused, unreachable};
@@ -26,10 +27,11 @@ pub(super) const NAME_MARK: &str = "connecting: ";
 pub(super) trait Stream: AsyncRead + AsyncWrite + Send + Unpin {}
 impl<T: AsyncRead + AsyncWrite + Send + Unpin> Stream for T {}
 
-type Encrypted = <MakeRustlsConnect as MakeTlsConnect<Box<dyn Stream>>>::Stream;
-
 /// The driver's half of a connection. It must be polled for the client to work.
-pub(super) type Socket = tokio_postgres::Connection<Box<dyn Stream>, Encrypted>;
+pub(super) type Socket = BoxStream<'static, Result<AsyncMessage, tokio_postgres::Error>>;
+
+/// The protocol's `SSLRequest`: its length, and its code.
+const SSL_REQUEST: [u8; 8] = [0, 0, 0, 8, 0x04, 0xd2, 0x16, 0x2f];
 
 /// A session that has logged in, and has sent nothing else.
 pub(super) struct Dialed {
@@ -134,8 +136,7 @@ impl Dialer {
         if host.address.starts_with('/') {
             let path = format!("{}/.s.PGSQL.{}", host.address, host.port);
             let stream = tokio::net::UnixStream::connect(path).await.map_err(unreachable)?;
-            config.ssl_mode(SslMode::Disable);
-            let started = start_up(&config, Box::new(stream), self.tls()?, "").await;
+            let started = start_plain(&config, Box::new(stream)).await;
             return started.map_err(|error| refused(error, &config));
         }
         let mut stream = env::connect(&host.address, host.port).await.map_err(unreachable)?;
@@ -158,11 +159,14 @@ impl Dialer {
     async fn negotiate(
         &self,
         config: &Config,
-        stream: Box<dyn Stream>,
+        mut stream: Box<dyn Stream>,
         name: &str,
         peer: SocketAddr,
     ) -> Result<Dialed> {
-        let error = match start_up(config, stream, self.tls()?, name).await {
+        if !agree_on_tls(config, &mut stream).await? {
+            return start_plain(config, stream).await.map_err(|error| refused(error, config));
+        }
+        let error = match start_encrypted(config, stream, self.tls()?, name).await {
             Ok(dialed) => return Ok(dialed),
             Err(error) => error,
         };
@@ -175,18 +179,15 @@ impl Dialer {
         if !may_be_tls || config.get_ssl_mode() != SslMode::Prefer {
             return Err(error);
         }
-        let mut plain = config.clone();
-        plain.ssl_mode(SslMode::Disable);
         let stream =
             env::connect(&peer.ip().to_string(), peer.port()).await.map_err(unreachable)?;
-        let dialed =
-            start_up(&plain, Box::new(stream), self.tls()?, name).await.map_err(|second| {
-                let second = refused(second, &plain);
-                if second.explanation() == error.explanation() {
-                    return second;
-                }
-                second.privately(format_args!("{}; and without TLS", error.explanation()))
-            })?;
+        let dialed = start_plain(config, Box::new(stream)).await.map_err(|second| {
+            let second = refused(second, config);
+            if second.explanation() == error.explanation() {
+                return second;
+            }
+            second.privately(format_args!("{}; and without TLS", error.explanation()))
+        })?;
         if !self.has_fallen_back.swap(true, Relaxed) {
             let cause = error.explanation();
             let advice = "the connection to PostgreSQL is not encrypted, which `sslmode=require` would forbid";
@@ -204,7 +205,7 @@ impl Dialer {
         let row = tokio::select! {
             biased;
             row = dialed.client.query_typed_one(asked, &[]) => row.map_err(failure)?,
-            _ = &mut dialed.socket => return Err(LockError::unavailable("the connection closed")),
+            error = ended(&mut dialed.socket) => return Err(error),
         };
         let is_writable = row.try_get(0).map_err(failure)?;
         if is_writable { Ok(dialed) } else { Err(LockError::unavailable("it is read-only")) }
@@ -216,14 +217,61 @@ impl Dialer {
     }
 }
 
-/// The future is boxed because the compiler cannot otherwise prove that its callers are `Send`.
-fn start_up<'a>(
-    config: &'a Config,
+/// Drives the connection until it ends.
+pub(super) async fn ended(socket: &mut Socket) -> LockError {
+    loop {
+        match socket.next().await {
+            Some(Ok(_)) => {}
+            Some(Err(error)) => return failure(error),
+            None => return LockError::unavailable("the connection closed"),
+        }
+    }
+}
+
+/// Whether the session is to be encrypted. The driver would take the error of a server that
+/// cannot fork for the lack of TLS.
+async fn agree_on_tls(config: &Config, stream: &mut Box<dyn Stream>) -> Result<bool> {
+    let mode = config.get_ssl_mode();
+    if mode == SslMode::Disable || config.get_ssl_negotiation() == SslNegotiation::Direct {
+        return Ok(mode != SslMode::Disable);
+    }
+    stream.write_all(&SSL_REQUEST).await.map_err(unreachable)?;
+    match stream.read_u8().await.map_err(unreachable)? {
+        b'S' => Ok(true),
+        b'N' if mode == SslMode::Prefer => Ok(false),
+        b'N' => Err(LockError::config(
+            "the server does not support TLS, which is required: turn on its `ssl`",
+        )),
+        _ => Err(LockError::unavailable("the server cannot start a session now")),
+    }
+}
+
+type StartUp = Result<Dialed, tokio_postgres::Error>;
+
+async fn start_plain(config: &Config, stream: Box<dyn Stream>) -> StartUp {
+    start_up(config.clone().ssl_mode(SslMode::Disable), stream, NoTls).await
+}
+
+/// The server has agreed already, so the driver begins with the handshake.
+async fn start_encrypted(
+    config: &Config,
     stream: Box<dyn Stream>,
     mut tls: MakeRustlsConnect,
     name: &str,
-) -> BoxFuture<'a, Result<Dialed, tokio_postgres::Error>> {
+) -> StartUp {
     let Ok(tls) = MakeTlsConnect::<Box<dyn Stream>>::make_tls_connect(&mut tls, name);
-    let dialed = |(client, socket)| Dialed { client, socket, login: Login(None) };
-    Box::pin(config.connect_raw(stream, tls).map_ok(dialed))
+    let mut config = config.clone();
+    config.ssl_mode(SslMode::Require).ssl_negotiation(SslNegotiation::Direct);
+    start_up(&config, stream, tls).await
+}
+
+/// The future is boxed because the compiler cannot otherwise prove that its callers are `Send`.
+fn start_up<T>(config: &Config, stream: Box<dyn Stream>, tls: T) -> BoxFuture<'_, StartUp>
+where
+    T: TlsConnect<Box<dyn Stream>, Stream: Send, Future: Send> + Send + 'static,
+{
+    Box::pin(config.connect_raw(stream, tls).map_ok(|(client, mut connection)| {
+        let socket = stream::poll_fn(move |cx| connection.poll_message(cx)).boxed();
+        Dialed { client, socket, login: Login(None) }
+    }))
 }

@@ -12,6 +12,12 @@ use crate::types::error::{ErrorKind, LockError};
 const ADVICE: &str = "have the database's owner run `lockattr::postgres::SCHEMA`, which `lockctl schema` prints, \
     if that is yet to be done, and grant this role USAGE on the schema and SELECT, INSERT, UPDATE, DELETE on its tables";
 
+const CHANNEL_BINDING: &str = "channel binding needs TLS, a log-in by SCRAM, and a server whose certificate is signed \
+    with RSA or with ECDSA and SHA-256 or SHA-384: RSA-PSS, Ed25519 and ECDSA with SHA-512 are not supported";
+
+const ROW_SECURITY: &str = "row-level security is on for a table of the schema `lockattr`, and could hide a lock: \
+    ALTER that table with DISABLE ROW LEVEL SECURITY, or give this role BYPASSRLS";
+
 /// No socket could be opened.
 pub(super) fn unreachable(error: std::io::Error) -> LockError {
     LockError::unavailable("cannot connect to the server").caused_by(error.into())
@@ -66,18 +72,16 @@ pub(super) fn failure(error: tokio_postgres::Error) -> LockError {
         let cause =
             error.source().map_or_else(|| error.to_string(), |cause| format!("{error}: {cause}"));
         // The driver has no kinds of error to match on.
-        let is_ours = cause.contains("certificate") || cause.contains("channel binding");
-        if cause.contains("does not support TLS") {
-            return LockError::config(
-                "the server does not support TLS, which the URL requires: turn on its `ssl`",
-            );
+        if cause.contains("channel binding") {
+            return LockError::config(CHANNEL_BINDING).privately(cause);
         }
         if cause.contains("password missing") {
             return LockError::config(
-                "password missing: put it in the URL, since PGPASSWORD and .pgpass are not read",
+                "password missing: put it in the URL or in PGPASSWORD, since .pgpass is not read",
             );
         }
-        let kind = if is_ours { ErrorKind::Config } else { ErrorKind::Unavailable };
+        let kind =
+            if cause.contains("certificate") { ErrorKind::Config } else { ErrorKind::Unavailable };
         // The driver's own words are fixed texts, and the rest is in its source.
         let failure = LockError::new(kind, error.to_string());
         return error.into_source().into_iter().fold(failure, LockError::caused_by);
@@ -88,7 +92,14 @@ pub(super) fn failure(error: tokio_postgres::Error) -> LockError {
         || message.contains("authentication failed")
         || message.starts_with("no such ");
     let failure = if *code == SqlState::INSUFFICIENT_PRIVILEGE {
-        LockError::config(format!("the role lacks a privilege: {ADVICE}"))
+        // The server's messages may be translated, and the names of its functions are not.
+        match refusal.routine() {
+            Some("check_enable_rls" | "ExecWithCheckOptions") => LockError::config(ROW_SECURITY),
+            Some("CheckMyDatabase") => {
+                LockError::config("the role may not connect: grant it CONNECT on the database")
+            }
+            _ => LockError::config(format!("the role lacks a privilege: {ADVICE}")),
+        }
     } else if is_log_in || *code == SqlState::INVALID_CATALOG_NAME {
         LockError::config("the server refused the user, the password or the database")
     } else {

@@ -188,7 +188,7 @@ impl Store for Postgres {
     }
 
     fn lacks_wake_ups(&self) -> bool {
-        self.server.is_pooled()
+        self.server.lacks_wake_ups()
     }
 }
 

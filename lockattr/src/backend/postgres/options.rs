@@ -18,6 +18,37 @@ enum Rule {
 
 const TLS_VERSIONS: [&str; 4] = ["TLSv1", "TLSv1.1", "TLSv1.2", "TLSv1.3"];
 
+/// libpq takes each of these options from its variable, if the URL lacks it.
+const VARIABLES: [(&str, &str); 27] = [
+    ("PGHOST", "host"),
+    ("PGHOSTADDR", "hostaddr"),
+    ("PGPORT", "port"),
+    ("PGDATABASE", "dbname"),
+    ("PGUSER", "user"),
+    ("PGPASSWORD", "password"),
+    ("PGSERVICE", "service"),
+    ("PGOPTIONS", "options"),
+    ("PGAPPNAME", "application_name"),
+    ("PGCONNECT_TIMEOUT", "connect_timeout"),
+    ("PGTARGETSESSIONATTRS", "target_session_attrs"),
+    ("PGSSLMODE", "sslmode"),
+    ("PGSSLNEGOTIATION", "sslnegotiation"),
+    ("PGSSLROOTCERT", "sslrootcert"),
+    ("PGSSLCERT", "sslcert"),
+    ("PGSSLKEY", "sslkey"),
+    ("PGSSLCERTMODE", "sslcertmode"),
+    ("PGSSLCRL", "sslcrl"),
+    ("PGSSLCRLDIR", "sslcrldir"),
+    ("PGSSLSNI", "sslsni"),
+    ("PGSSLMINPROTOCOLVERSION", "ssl_min_protocol_version"),
+    ("PGSSLMAXPROTOCOLVERSION", "ssl_max_protocol_version"),
+    ("PGREQUIRESSL", "requiressl"),
+    ("PGCHANNELBINDING", "channel_binding"),
+    ("PGREQUIREAUTH", "require_auth"),
+    ("PGREQUIREPEER", "requirepeer"),
+    ("PGGSSENCMODE", "gssencmode"),
+];
+
 #[rustfmt::skip]
 fn rule(name: &str) -> Option<Rule> {
     use Rule::{Alias, Any, OneOf, Refused};
@@ -28,7 +59,7 @@ fn rule(name: &str) -> Option<Rule> {
         "sslmode" => OneOf(&["disable", "allow", "prefer", "require", "verify-ca", "verify-full"]),
         "sslnegotiation" => OneOf(&["postgres", "direct"]),
         "sslaccept" => OneOf(&["strict", "accept_invalid_certs"]),
-        "sslsni" => OneOf(&["0", "1"]),
+        "sslsni" | "requiressl" => OneOf(&["0", "1"]),
         "ssl_min_protocol_version" => OneOf(&TLS_VERSIONS),
         "ssl_max_protocol_version" => OneOf(&["TLSv1.2", "TLSv1.3"]),
         "channel_binding" => OneOf(&["disable", "prefer", "require"]),
@@ -97,6 +128,19 @@ impl Options {
         Ok(())
     }
 
+    /// Takes from the environment what the URL has left out.
+    pub(super) fn read_variables(&mut self) -> Result<()> {
+        for (variable, name) in VARIABLES {
+            let value = std::env::var(variable).unwrap_or_default();
+            if self.get(name).is_none() && !value.is_empty() {
+                self.admit(name, &value.replace('%', "%25")).map_err(|error| {
+                    LockError::config(format!("{variable} is set, and {}", error.cause()))
+                })?;
+            }
+        }
+        Ok(())
+    }
+
     /// False if the name is unknown.
     fn admit(&mut self, name: &str, value: &str) -> Result<bool> {
         let setting = name.strip_prefix("options[").and_then(|rest| rest.strip_suffix(']'));
@@ -107,6 +151,9 @@ impl Options {
             }
             (_, Some(setting)) => self.set("options", &format!("-c {setting}={value}")),
             _ if (name, value) == ("ssl", "true") => self.set("sslmode", "require"),
+            _ if (name, value) == ("requiressl", "1") && self.get("sslmode").is_none() => {
+                self.set("sslmode", "require");
+            }
             (Some(Rule::Any), _) => self.set(name, value),
             (Some(Rule::Alias(name)), _) => return self.admit(name, value),
             (Some(Rule::OneOf(values)), _) => {
@@ -115,15 +162,13 @@ impl Options {
                 else {
                     let values = values.join(", ");
                     return Err(LockError::config(format!(
-                        "the URL's `{name}` is supported only as: {values}"
+                        "`{name}` is supported only as: {values}"
                     )));
                 };
                 self.set(name, value);
             }
             (Some(Rule::Refused(advice)), _) if !value.is_empty() => {
-                return Err(LockError::config(format!(
-                    "the URL's `{name}` is not supported: {advice}"
-                )));
+                return Err(LockError::config(format!("`{name}` is not supported: {advice}")));
             }
             (Some(Rule::Refused(_)), _) => {}
             (None, None) => return Ok(false),

@@ -1,7 +1,7 @@
 //! What one client's connections share.
 
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Duration;
 
 use tokio::sync::Notify;
@@ -22,10 +22,13 @@ pub(super) struct Server {
     pub(super) io_timeout: Duration,
     pub(super) connect_timeout: Duration,
     pub(super) connection_age: Duration,
+    pub(super) installs_schema: bool,
     pub(super) lines: Arc<Lines>,
     /// The host that worked last.
     pub(super) favourite: AtomicUsize,
     pub(super) is_pooled: AtomicBool,
+    /// Whether the pooler passes on notifications, once that has been tried.
+    pub(super) pooler_notifies: OnceLock<bool>,
     outage: Mutex<Option<LockError>>,
     /// The key whose row was last found locked, and when.
     blocked: Mutex<Option<(Key, Instant)>>,
@@ -44,9 +47,11 @@ impl Server {
             client: mint.client().clone(),
             io_timeout: settings.timeouts.io(),
             connection_age: settings.connection_age,
+            installs_schema: settings.installs_schema,
             lines,
             favourite: AtomicUsize::new(0),
             is_pooled: AtomicBool::new(false),
+            pooler_notifies: OnceLock::new(),
             outage: Mutex::default(),
             blocked: Mutex::default(),
             is_linked: AtomicBool::new(false),
@@ -59,8 +64,8 @@ impl Server {
         self.dialer.name(self.favourite.load(Relaxed))
     }
 
-    pub(super) fn is_pooled(&self) -> bool {
-        self.is_pooled.load(Relaxed)
+    pub(super) fn lacks_wake_ups(&self) -> bool {
+        self.is_pooled.load(Relaxed) && self.pooler_notifies.get() != Some(&true)
     }
 
     pub(super) fn outage(&self) -> Option<LockError> {

@@ -9,7 +9,7 @@ use tokio_postgres::{Client, Error, Statement};
 /// must be longer, since it also holds for a commit's turn to send notifications.
 const SEIZE: &str =
     "INSERT INTO lockattr.locks (id, key, sole, due) SELECT sha256($1), $1, $2, lockattr.now() + $3
-    WHERE set_config('lock_timeout', '50ms', true) IS NOT NULL ON CONFLICT DO NOTHING";
+    WHERE set_config('lock_timeout', '50ms', true) IS NOT NULL ON CONFLICT (id) DO NOTHING";
 
 /// A release need not wait for the disk. The log is written in order, so the next grant's commit covers it.
 const RELEASE: &str = "DELETE FROM lockattr.locks WHERE id = sha256($1) AND sole = $2 AND due > lockattr.now()
@@ -23,7 +23,7 @@ const RENEW: &str = "UPDATE lockattr.holders SET expiry = greatest(expiry, locka
 /// For the session, what `lockattr.run_batch` sets for each transaction. The first also outlasts a change to the server's.
 const SETTINGS: &str = "SELECT set_config('synchronous_commit', CASE WHEN was IN ('off', 'local') THEN 'on' ELSE was END, false)
     FROM current_setting('synchronous_commit') AS was;
-    SET client_min_messages = warning; SET lock_timeout = '2s'; SET enable_seqscan = off; SET jit = off;
+    SET client_min_messages = warning; SET lock_timeout = '2s'; SET enable_seqscan = off; SET jit = off; SET row_security = off;
     SET default_transaction_isolation = 'read committed'";
 
 /// It needs a session of its own, so no pooler.

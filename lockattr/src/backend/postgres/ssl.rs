@@ -62,6 +62,7 @@ pub(super) fn configure(
     }
 
     let mut tls = Tls::new(&given, proof, &[])?;
+    tls.checks_pinned_name = proof == Proof::ChainAndName;
     if is_direct {
         config.ssl_negotiation(SslNegotiation::Direct);
         tls.hello.protocols = vec![b"postgresql".into()];
@@ -76,7 +77,11 @@ pub(super) fn configure(
 
 fn read_files(options: &Options, given: &mut Certificates) -> Result<()> {
     let file = |name| {
-        let read = |path| {
+        let read = |path: String| {
+            // sqlx also takes the file's contents.
+            if path.trim_start().starts_with("-----BEGIN") {
+                return Ok(path.into_bytes());
+            }
             std::fs::read(path)
                 .map_err(|error| LockError::config(format!("`{name}` cannot be read: {error}")))
         };

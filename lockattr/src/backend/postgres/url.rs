@@ -14,22 +14,6 @@ use crate::backend::tls::Tls;
 use crate::env;
 use crate::types::error::{LockError, Result};
 
-/// libpq takes each of these options from its variable, if the URL lacks it.
-const VARIABLES: [(&str, &str); 12] = [
-    ("PGHOSTADDR", "hostaddr"),
-    ("PGPORT", "port"),
-    ("PGDATABASE", "dbname"),
-    ("PGUSER", "user"),
-    ("PGSERVICE", "service"),
-    ("PGSSLMODE", "sslmode"),
-    ("PGSSLROOTCERT", "sslrootcert"),
-    ("PGSSLCERT", "sslcert"),
-    ("PGSSLCRL", "sslcrl"),
-    ("PGCHANNELBINDING", "channel_binding"),
-    ("PGREQUIREAUTH", "require_auth"),
-    ("PGSSLMINPROTOCOLVERSION", "ssl_min_protocol_version"),
-];
-
 pub(super) struct Url {
     /// Never empty.
     pub(super) hosts: Vec<Host>,
@@ -51,7 +35,8 @@ pub(super) struct Host {
 
 /// What the URL says about the client goes into `settings`.
 pub(super) fn parse(settings: &mut Settings) -> Result<Url> {
-    let options = read(settings.urls.concat().trim())?;
+    let mut options = read(settings.urls.concat().trim())?;
+    options.read_variables()?;
     settings.prefix = settings.prefix.take().or(options.get("prefix"));
     settings.timeouts.fill(timeouts(&options).map_err(LockError::config)?);
     let hosts = hosts(&options)?;
@@ -75,14 +60,6 @@ pub(super) fn parse(settings: &mut Settings) -> Result<Url> {
     config.application_name(application.as_deref().unwrap_or("lockattr"));
     let tls = ssl::configure(&mut config, &options, settings.tls.clone())?;
 
-    for (variable, option) in VARIABLES {
-        if options.get(option).is_none() && std::env::var(variable).is_ok_and(|set| !set.is_empty())
-        {
-            env::report(move || {
-                tracing::warn!("{variable} is not read, and the URL has no `{option}`");
-            });
-        }
-    }
     let seeks_primary = options.get("target_session_attrs").is_some_and(|wanted| wanted != "any");
     Ok(Url { hosts, config, tls, seeks_primary })
 }

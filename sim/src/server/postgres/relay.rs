@@ -119,8 +119,9 @@ impl Relay<'_> {
         database.known.clear();
         let own = database.connections.get_mut(&self.id).unwrap();
         let (mut has_notified, is_blocked) = (false, database.blocker.is_some());
+        let lost_wake_ups = if database.is_pooled { 1.0 } else { faults.lost_wake_ups };
         let mut pass_on = |outbox: &UnboundedSender<Message>, reply: Message| {
-            if reply[0] != b'A' || random.f64() >= faults.lost_wake_ups {
+            if reply[0] != b'A' || random.f64() >= lost_wake_ups {
                 drop(outbox.send(reply));
             }
         };

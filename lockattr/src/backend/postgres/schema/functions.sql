@@ -1,15 +1,34 @@
--- Each function calls only those above it.
+-- Each function calls only those above it. Each ON CONFLICT names its columns, so that it fails where a primary key is missing.
+-- `row_security = off` makes a row that a policy would hide an error.
 --
 -- A function whose behaviour changes gets a new name. Processes of the release before then keep their own through an upgrade.
+
+-- The time at which a fence was drawn. Null for a number that is too small to be one of the library's.
+CREATE OR REPLACE FUNCTION lockattr.drawn_at(fence bigint) RETURNS timestamptz LANGUAGE sql IMMUTABLE AS $$
+  SELECT CASE WHEN fence >= 1e15 THEN to_timestamp(least(fence, 1e17) / 1e6) END
+$$;
+
+-- Looks at `sample` rows of `fences` from `start` on, and deletes those that nobody has used for two weeks.
+-- Where a row is missing, verify refuses a proof that is one week old. The other week allows for wrong clocks.
+CREATE OR REPLACE FUNCTION lockattr.prune_fences(start bytea, sample integer) RETURNS void LANGUAGE plpgsql AS $$
+BEGIN
+  DELETE FROM lockattr.fences WHERE id = ANY (ARRAY(
+    SELECT id FROM lockattr.fences WHERE id = ANY (ARRAY(SELECT id FROM lockattr.fences WHERE id >= start ORDER BY id LIMIT sample))
+      AND used < clock_timestamp() - interval '14 days' AND lockattr.drawn_at(fence) < clock_timestamp() - interval '14 days'
+    FOR UPDATE SKIP LOCKED));
+-- It runs in a user's transaction, which it must not fail.
+EXCEPTION WHEN insufficient_privilege OR serialization_failure THEN NULL;
+END $$;
 
 -- Call it first in a transaction, with the text of `lease.proof()`. It holds a row for each key until the commit,
 -- and raises LK001 if a later holder has been here. It goes in the keys' byte order, so two calls never wait for each other.
 -- A proof is `v1:COUNT[KEY=FENCE,...]`. In a key, `~` and three octal digits stand for one byte.
+-- An entry that starts with `~377` is no key. It has a later fence, at whose draw the lease still lasted.
 CREATE OR REPLACE FUNCTION lockattr.verify(proof text) RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
   opening text := substring(left(proof, 16) FROM '^v1:[1-9][0-9]{0,8}[[]');
   entries text[] := string_to_array(left(substr(proof, length(opening) + 1), -1), ',');
-  name bytea; shown text; claimed bigint; highest bigint;
+  name bytea; shown text; claimed bigint; highest bigint; held_at bigint; is_new boolean; added integer := 0;
 BEGIN
   -- All of it is checked first, so that a damaged proof is never reported as a stale one.
   IF (SELECT right(proof, 1) = ']' AND opening = 'v1:' || count(*) || '['
@@ -19,9 +38,10 @@ BEGIN
     RAISE 'lockattr: the proof is null or malformed: pass the whole text that lease.proof() gave'
       USING ERRCODE = 'invalid_parameter_value';
   END IF;
+  held_at := substring(proof FROM ',~377[0-9]+=([0-9]+)')::bigint;
   FOR name, claimed IN
     SELECT decode(replace(split_part(entry, '=', 1), '~', chr(92)), 'escape'), split_part(entry, '=', 2)::bigint
-    FROM unnest(entries) AS entry ORDER BY 1
+    FROM unnest(entries) AS entry WHERE NOT starts_with(entry, '~377') ORDER BY 1
   LOOP
     -- The column `key` is only for people to read. Text cannot hold NUL, or what the database's encoding lacks.
     BEGIN
@@ -30,12 +50,21 @@ BEGIN
       shown := encode(name, 'escape');
     END;
     INSERT INTO lockattr.fences AS f VALUES (sha256(name), shown, claimed)
-    ON CONFLICT (id) DO UPDATE SET fence = greatest(f.fence, excluded.fence) RETURNING f.fence INTO highest;
+    ON CONFLICT (id) DO UPDATE SET fence = greatest(f.fence, excluded.fence), used = excluded.used
+    RETURNING f.fence, f.xmax = 0 INTO highest, is_new;
     IF highest > claimed THEN
       RAISE 'lockattr: fence % is stale: a later holder of the lock has used %', claimed, highest
         USING ERRCODE = 'LK001', DETAIL = 'The key is ' || encode(name, 'escape') || '.';
+    ELSIF is_new AND lockattr.drawn_at(greatest(claimed, held_at)) < clock_timestamp() - interval '7 days' THEN
+      RAISE 'lockattr: fence % may be stale: its proof is over a week old, and a later holder may be forgotten', claimed
+        USING ERRCODE = 'LK001', DETAIL = 'The key is ' || encode(name, 'escape') || '.', HINT = 'Call proof() for each transaction.';
     END IF;
+    added := added + is_new::integer;
   END LOOP;
+  -- Each new row pays for a look at four others. That is done in batches, so that few serializable transactions read them.
+  IF added > 0 AND random() * 16 < added THEN
+    PERFORM lockattr.prune_fences(sha256(proof::bytea), 4 * greatest(added, 16));
+  END IF;
 END $$;
 
 -- The rest is for the library alone. Requests and answers are lines of words; docs/protocol.md lists them.
@@ -73,7 +102,7 @@ BEGIN
     LOOP
       SELECT * INTO l FROM lockattr.locks WHERE id = sha256(name) FOR UPDATE;
       EXIT WHEN FOUND;
-      INSERT INTO lockattr.locks (id, key, due) VALUES (sha256(name), name, 0) ON CONFLICT DO NOTHING RETURNING * INTO l;
+      INSERT INTO lockattr.locks (id, key, due) VALUES (sha256(name), name, 0) ON CONFLICT (id) DO NOTHING RETURNING * INTO l;
       EXIT WHEN FOUND;
     END LOOP;
   END IF;
@@ -224,7 +253,8 @@ BEGIN
     ELSIF word[1] = 'try' THEN
       answers := answers || 'r';
     ELSE
-      INSERT INTO lockattr.waiters VALUES (l.id, l.tail, asker, word[2], word[3]::bigint, word[4]::bigint, born) ON CONFLICT DO NOTHING;
+      INSERT INTO lockattr.waiters VALUES (l.id, l.tail, asker, word[2], word[3]::bigint, word[4]::bigint, born)
+      ON CONFLICT (id, client, token) DO NOTHING;
       l.waiters := l.waiters + FOUND::integer;
       IF NOT FOUND THEN
         UPDATE lockattr.waiters SET life = born WHERE id = l.id AND client = asker AND token = word[2] AND life <> born;
@@ -262,6 +292,7 @@ END $$;
 
 -- The requests that lock nothing.
 CREATE OR REPLACE FUNCTION lockattr.run_query(name bytea, word text[], now bigint) RETURNS text LANGUAGE plpgsql AS $$
+DECLARE missing text;
 BEGIN
   CASE word[1]
   WHEN 'inspect' THEN RETURN lockattr.inspect(name, now);
@@ -273,13 +304,17 @@ BEGIN
     FROM (SELECT id, key FROM lockattr.locks WHERE id > decode(word[2], 'hex') ORDER BY id LIMIT 5000) AS page);
   WHEN 'boards' THEN RETURN (
     SELECT concat_ws(' ', '', string_agg(encode(key, 'hex'), ' ')) FROM lockattr.boards WHERE position(name IN key) = 1 AND due > now);
-  WHEN 'missing' THEN RETURN (
-    SELECT coalesce(string_agg(verbs || ' on ' || relations, '; '), '') FROM (
+  WHEN 'missing' THEN
+    SELECT string_agg(verbs || ' on ' || relations, '; ') INTO missing FROM (
       SELECT verbs, string_agg(relation, ', ') AS relations FROM (
         SELECT 'lockattr.' || t AS relation, string_agg(verb, ', ') AS verbs
         FROM unnest('{locks,holders,waiters,clients,boards,counter}'::text[]) AS t, unnest('{SELECT,INSERT,UPDATE,DELETE}'::text[]) AS verb
         WHERE NOT has_table_privilege('lockattr.' || t, verb) GROUP BY t) AS lacking
-      GROUP BY verbs) AS kinds);
+      GROUP BY verbs) AS kinds;
+    IF missing IS NOT NULL THEN RETURN missing; END IF;
+    -- It fails if row-level security applies to any of them.
+    PERFORM FROM lockattr.locks, lockattr.holders, lockattr.waiters, lockattr.clients, lockattr.boards, lockattr.counter LIMIT 0;
+    RETURN '';
   END CASE;
 END $$;
 
@@ -304,7 +339,7 @@ BEGIN
     word := string_to_array(steps[1], ' ');
     answer := NULL;
     IF word[1] = 'seize' THEN
-      INSERT INTO lockattr.locks (id, key, sole, due) VALUES (sha256(name), name, word[2], now + word[3]::bigint) ON CONFLICT DO NOTHING;
+      INSERT INTO lockattr.locks (id, key, sole, due) VALUES (sha256(name), name, word[2], now + word[3]::bigint) ON CONFLICT (id) DO NOTHING;
       answer := FOUND::integer;
     ELSIF word[1] = 'release' AND word[3] = '0' THEN
       DELETE FROM lockattr.locks WHERE id = sha256(name) AND sole = word[2] RETURNING (due > now)::integer INTO answer;
@@ -344,7 +379,8 @@ END $$;
 --
 -- These tables are often nearly empty, and a plan that was made then must still do when they are not.
 CREATE OR REPLACE FUNCTION lockattr.run_batch(asker text, listens boolean, names bytea[], requests text[], patient integer) RETURNS text[] LANGUAGE plpgsql
-SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off SET plan_cache_mode = force_generic_plan SET lock_timeout = '2s' AS $$
+SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off SET plan_cache_mode = force_generic_plan SET lock_timeout = '2s'
+SET row_security = off AS $$
 DECLARE
   served record; free record; setting text; answers text[] := '{}'; must_last boolean := false; done integer;
 BEGIN
@@ -408,7 +444,7 @@ BEGIN
 END $$;
 
 -- Clears away some of what the dead have left, and waits for no row. True if there may be more.
-CREATE OR REPLACE FUNCTION lockattr.sweep_expired() RETURNS boolean LANGUAGE plpgsql SET jit = off SET lock_timeout = '2s' AS $$
+CREATE OR REPLACE FUNCTION lockattr.sweep_expired() RETURNS boolean LANGUAGE plpgsql SET jit = off SET lock_timeout = '2s' SET row_security = off AS $$
 DECLARE now bigint := lockattr.now(); gone integer; names bytea[]; answers text[];
 BEGIN
   IF NOT pg_try_advisory_xact_lock(hashtext('lockattr sweep')) THEN RETURN false; END IF;

@@ -3,6 +3,8 @@
 //! One statement runs the tables' numbered migrations and then `functions.sql`, under an advisory lock, so
 //! an upgrade is all or nothing. A migration is safe to run again, and keeps all that is stored.
 
+mod survey;
+
 use std::time::Duration;
 
 use futures_util::future::join3;
@@ -12,6 +14,7 @@ use tokio_postgres::{Client, Error};
 use super::failure::failure;
 use crate::types::error::{LockError, Result};
 use crate::types::time::millis;
+use survey::Survey;
 
 /// The schema's version. It is a macro so that `concat!` can use it.
 macro_rules! latest {
@@ -57,6 +60,8 @@ EXECUTE $step$\n",
             "$step$;\n\nEXECUTE $step$\n",
             include_str!("3_foreign_keys.sql"),
             "$step$;\n\nEXECUTE $step$\n",
+            include_str!("4_fences_expire.sql"),
+            "$step$;\n\nEXECUTE $step$\n",
             include_str!("functions.sql"),
             "$step$;
 
@@ -80,19 +85,32 @@ const UPGRADE: &str = script!(
     ") AS name)"
 );
 
-/// It fails if a table is missing.
-const PROBE: &str = concat!("SELECT lockattr.version(), ", tables!(), "::regclass[]::text");
-
 const COMMAND: &str = "as the database's owner, run `lockctl schema | psql -v ON_ERROR_STOP=1 URL`, or `lockattr::postgres::SCHEMA`";
 
-/// Creates or upgrades the schema if need be. The caller will wait for at most `patience`.
-pub(super) async fn prepare(client: &Client, patience: Duration) -> Result<()> {
-    if is_current(client).await? {
+/// Makes sure of a schema that locks can rest on, and installs it if `may_install`. The caller
+/// will wait for at most `patience`.
+pub(super) async fn prepare(client: &Client, may_install: bool, patience: Duration) -> Result<()> {
+    let survey = take_survey(client).await?;
+    if is_current(&survey) {
         return Ok(());
+    }
+    if survey.is_being_restored {
+        return Err(LockError::unavailable("pg_restore is at work in the database"));
+    }
+    if survey.is_published {
+        return Err(LockError::config(format!(
+            "the schema is missing or old, and a publication would send its tables to subscribers that lack them, \
+             which stops their replication: first on each subscriber and then here, {COMMAND}"
+        )));
+    }
+    if !may_install {
+        return Err(LockError::config(format!(
+            "the schema is missing or old, and this command changes nothing: {COMMAND}"
+        )));
     }
     let upgraded = upgrade(client, patience).await;
     // Another process may have done it, even if this one could not.
-    if is_current(client).await? {
+    if is_current(&take_survey(client).await?) {
         return Ok(());
     }
     Err(match upgraded {
@@ -103,14 +121,20 @@ pub(super) async fn prepare(client: &Client, patience: Duration) -> Result<()> {
     })
 }
 
-async fn is_current(client: &Client) -> Result<bool> {
-    let missing =
-        [SqlState::INVALID_SCHEMA_NAME, SqlState::UNDEFINED_FUNCTION, SqlState::UNDEFINED_TABLE];
-    match client.query_typed_one(PROBE, &[]).await {
-        Ok(row) => Ok(row.try_get::<_, i32>(0).map_err(failure)? >= latest!()),
-        Err(error) if error.code().is_some_and(|code| missing.contains(code)) => Ok(false),
-        Err(error) => Err(failure(error)),
+/// Fails if a table lacks a constraint. To add that here would make a restore fail when it adds its own.
+async fn take_survey(client: &Client) -> Result<Survey> {
+    let survey = Survey::take(client, tables!()).await.map_err(failure)?;
+    match &survey.unconstrained {
+        None => Ok(survey),
+        Some(tables) => Err(LockError::unavailable(format!(
+            "a primary or foreign key is missing on {tables}, as during a restore: \
+             if none is running, drop those tables with CASCADE, and they are made again"
+        ))),
     }
+}
+
+fn is_current(survey: &Survey) -> bool {
+    survey.version >= latest!() && survey.has_all_tables
 }
 
 /// Renewals can queue behind its locks, so it waits for those only briefly. The limits

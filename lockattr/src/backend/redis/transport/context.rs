@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::time::Duration;
 
-#[cfg(feature = "tls")]
+#[cfg(feature = "__rustls")]
 use crate::backend::tls::Tls;
 use crate::backend::{Credentials, Provider};
 
@@ -44,7 +44,7 @@ pub(super) struct Context {
     pub(super) database: i64,
     pub(super) credentials: Option<Credentials>,
     pub(super) provider: Option<Arc<Provider>>,
-    #[cfg(feature = "tls")]
+    #[cfg(feature = "__rustls")]
     pub(super) tls: Option<Arc<Tls>>,
     pub(super) listener: Box<dyn Listener>,
     /// A subscription has been refused or left out.

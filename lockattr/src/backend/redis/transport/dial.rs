@@ -159,7 +159,7 @@ async fn open(server: &Server) -> RedisResult<Box<dyn Stream>> {
     match &server.address {
         Address::Tcp(host, port) => {
             let stream = env::connect(host, *port).await?;
-            #[cfg(feature = "tls")]
+            #[cfg(feature = "__rustls")]
             if let Some(tls) = &server.context.tls {
                 return Ok(Box::new(tls.connect(host, stream).await?));
             }

@@ -9,7 +9,7 @@ use super::node::Node;
 use super::topology::Topology;
 use super::url::{self, Address, Shape, Url};
 use crate::backend::settings::Timeouts;
-#[cfg(feature = "tls")]
+#[cfg(feature = "__rustls")]
 use crate::backend::tls::{Proof, Tls};
 use crate::backend::{Protocol, Settings};
 use crate::types::error::{LockError, Result};
@@ -29,7 +29,7 @@ pub(crate) struct Plan {
     url: Url,
     settings: Settings,
     has_default_prefix: bool,
-    #[cfg(feature = "tls")]
+    #[cfg(feature = "__rustls")]
     tls: Option<Arc<Tls>>,
 }
 
@@ -62,7 +62,7 @@ impl Plan {
         });
         let plan = |url| {
             Ok(Self {
-                #[cfg(feature = "tls")]
+                #[cfg(feature = "__rustls")]
                 tls: tls(&url, settings)?,
                 url,
                 settings: settings.clone(),
@@ -141,7 +141,7 @@ impl Plan {
             database: 0,
             credentials: None,
             provider: None,
-            #[cfg(feature = "tls")]
+            #[cfg(feature = "__rustls")]
             tls: self.tls.clone(),
             listener: Box::new(|_| ()),
             lacks_wake_ups: AtomicBool::new(false),
@@ -152,7 +152,7 @@ impl Plan {
     }
 }
 
-#[cfg(feature = "tls")]
+#[cfg(feature = "__rustls")]
 fn tls(url: &Url, settings: &Settings) -> Result<Option<Arc<Tls>>> {
     let mut given = settings.tls.clone();
     given.server_name = given.server_name.or_else(|| url.tls_server_name.clone());

@@ -82,7 +82,7 @@ pub(super) fn parse(text: &str) -> Result<Url, String> {
     };
     let tls = matches!(transport, "rediss" | "valkeys");
     let features = [
-        ("tls", tls && !cfg!(feature = "tls")),
+        ("tls", tls && !cfg!(feature = "__rustls")),
         ("cluster", topology == "cluster" && !cfg!(feature = "cluster")),
         ("sentinel", topology == "sentinel" && !cfg!(feature = "sentinel")),
     ];
@@ -295,7 +295,7 @@ mod tests {
         }
     }
 
-    #[cfg(all(feature = "cluster", feature = "sentinel", feature = "tls"))]
+    #[cfg(all(feature = "cluster", feature = "sentinel", feature = "__rustls"))]
     #[test]
     fn reads_topologies() {
         assert_eq!(read("rediss+cluster://a:1, b"), ("a:1,b:6379".into(), None, 0));

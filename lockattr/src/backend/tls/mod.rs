@@ -1,34 +1,24 @@
 //! TLS for every backend. It leaves the drivers' features and the process's crypto provider alone.
 
+mod verifier;
+
 use std::io;
 use std::sync::Arc;
 
 use once_cell::sync::OnceCell;
 use rustls::client::WebPkiServerVerifier;
-use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
-use rustls::crypto::{CryptoProvider, verify_tls12_signature, verify_tls13_signature};
+use rustls::crypto::CryptoProvider;
 use rustls::pki_types::pem::PemObject;
-use rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName, UnixTime};
-use rustls::{
-    CertificateError, ClientConfig, DigitallySignedStruct, RootCertStore, SignatureScheme,
-    SupportedProtocolVersion,
-};
+use rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName};
+use rustls::{CertificateError, ClientConfig, RootCertStore, SupportedProtocolVersion};
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio_rustls::TlsConnector;
 use tokio_rustls::client::TlsStream;
 
 use super::settings::Certificates;
 use crate::types::error::{LockError, Result};
-
-/// What a server's certificate must prove.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub(super) enum Proof {
-    Nothing,
-    /// That a trusted root has signed it, for any name.
-    #[cfg_attr(not(feature = "postgres"), allow(dead_code))]
-    Chain,
-    ChainAndName,
-}
+pub(super) use verifier::Proof;
+use verifier::{Verifier, is_about_the_name};
 
 /// What the client offers in its first message.
 pub(super) struct Hello {
@@ -41,6 +31,8 @@ pub(super) struct Hello {
 
 pub(super) struct Tls {
     pub(super) hello: Hello,
+    /// Whether a server that presents one of the roots itself must be named in it.
+    pub(super) checks_pinned_name: bool,
     /// `None` for the system's.
     roots: Option<Vec<CertificateDer<'static>>>,
     identity: Option<(Vec<CertificateDer<'static>>, PrivateKeyDer<'static>)>,
@@ -57,6 +49,33 @@ fn certificates(pem: &[u8]) -> Result<Vec<CertificateDer<'static>>> {
     let cause = "a TLS setting holds no certificate: give the contents of a PEM file, not its path";
     found.ok().filter(|found| !found.is_empty()).ok_or_else(|| LockError::config(cause))
 }
+
+/// The parser's message can quote a line of the key, so it is left out.
+fn private_key(pem: &[u8]) -> Result<PrivateKeyDer<'static>> {
+    if String::from_utf8_lossy(pem).contains("ENCRYPTED") {
+        return Err(LockError::config(
+            "the TLS private key is encrypted, which is not supported: decrypt it with `openssl pkey`",
+        ));
+    }
+    PrivateKeyDer::from_pem_slice(pem)
+        .map_err(|_| LockError::config("the TLS private key is not valid PEM"))
+}
+
+/// The process's, or else that of a cargo feature.
+fn provider() -> Option<Arc<CryptoProvider>> {
+    let of_features: &[fn() -> CryptoProvider] = &[
+        #[cfg(feature = "tls-aws-lc-rs")]
+        rustls::crypto::aws_lc_rs::default_provider,
+        // It is deprecated for its lack of a post-quantum key exchange, and needs no more than a C compiler.
+        #[cfg(feature = "tls")]
+        #[allow(deprecated)]
+        rustls::crypto::ring::default_provider,
+    ];
+    CryptoProvider::get_default().cloned().or_else(|| Some(Arc::new(of_features.first()?())))
+}
+
+const NO_PROVIDER: &str = "the server uses TLS, and there is no crypto provider: add lockattr's feature `tls` or \
+    `tls-aws-lc-rs`, or install one with rustls's `install_default`";
 
 fn unusable(cause: impl std::fmt::Display) -> io::Error {
     io::Error::other(format!("the certificates cannot be used: {cause}"))
@@ -82,17 +101,21 @@ pub(super) fn cure(error: &rustls::Error) -> &'static str {
         _ if error.to_string().contains("UnsupportedCertVersion") => {
             "; X.509 version 1 is not supported: issue the certificate again with a subjectAltName"
         }
+        _ if is_about_an_algorithm(error) => {
+            "; a key or a signature may be of a kind that the crypto provider lacks, as ring lacks P-521: use the feature `tls-aws-lc-rs`"
+        }
         _ => "",
     }
 }
 
+fn is_about_an_algorithm(error: &rustls::Error) -> bool {
+    let signs =
+        ["UnsupportedSignatureAlgorithm", "HandshakeFailure", "failed to parse private key"];
+    signs.iter().any(|sign| error.to_string().contains(sign))
+}
+
 impl Tls {
     pub(super) fn new(given: &Certificates, proof: Proof, seeds: &[&str]) -> Result<Self> {
-        // The parser's message can quote a line of the private key.
-        let key = |pem| {
-            PrivateKeyDer::from_pem_slice(pem)
-                .map_err(|_| LockError::config("the TLS private key is not valid PEM"))
-        };
         let name = |name: &String| ServerName::try_from(name.clone());
         Ok(Self {
             hello: Hello {
@@ -100,11 +123,12 @@ impl Tls {
                 protocols: Vec::new(),
                 names_server: true,
             },
+            checks_pinned_name: false,
             roots: given.roots.as_deref().map(certificates).transpose()?,
             identity: given
                 .identity
                 .as_ref()
-                .map(|(chain, pem)| Ok::<_, LockError>((certificates(chain)?, key(pem)?)))
+                .map(|(chain, pem)| Ok::<_, LockError>((certificates(chain)?, private_key(pem)?)))
                 .transpose()?,
             server_name: given
                 .server_name
@@ -146,16 +170,14 @@ impl Tls {
     }
 
     pub(super) fn config(&self) -> io::Result<&Arc<ClientConfig>> {
-        let config = self.config.get_or_try_init(|| self.configure().map(Arc::new));
-        config.map_err(|error| unusable(format_args!("{error}{}", cure(&error))))
+        self.config.get_or_try_init(|| {
+            let provider = provider().ok_or_else(|| io::Error::other(NO_PROVIDER))?;
+            let config = self.configure(provider).map(Arc::new);
+            config.map_err(|error| unusable(format_args!("{error}{}", cure(&error))))
+        })
     }
 
-    fn configure(&self) -> Result<ClientConfig, rustls::Error> {
-        // ring has no post-quantum key exchange, and a program that wants it installs its own provider.
-        #[allow(deprecated)]
-        let provider = CryptoProvider::get_default()
-            .cloned()
-            .unwrap_or_else(|| rustls::crypto::ring::default_provider().into());
+    fn configure(&self, provider: Arc<CryptoProvider>) -> Result<ClientConfig, rustls::Error> {
         let chains = (self.proof != Proof::Nothing).then(|| {
             let mut roots = RootCertStore::empty();
             roots.add_parsable_certificates(
@@ -177,6 +199,7 @@ impl Tls {
             },
             server_name: self.server_name.clone(),
             proof: self.proof,
+            checks_pinned_name: self.checks_pinned_name,
             provider: provider.clone(),
         };
         let builder = ClientConfig::builder_with_provider(provider.clone())
@@ -189,79 +212,5 @@ impl Tls {
         config.alpn_protocols.clone_from(&self.hello.protocols);
         config.enable_sni = self.hello.names_server;
         Ok(config)
-    }
-}
-
-/// The server must always prove that it has its certificate's key.
-#[derive(Debug)]
-struct Verifier {
-    /// `None` if any certificate will do.
-    chains: Option<Arc<WebPkiServerVerifier>>,
-    /// A certificate that is itself among the user's roots is trusted as it is.
-    pinned: Vec<CertificateDer<'static>>,
-    seed_names: Vec<ServerName<'static>>,
-    server_name: Option<ServerName<'static>>,
-    proof: Proof,
-    provider: Arc<CryptoProvider>,
-}
-
-type Verdict<T> = Result<T, rustls::Error>;
-
-fn is_about_the_name(error: &rustls::Error) -> bool {
-    use CertificateError::{NotValidForName, NotValidForNameContext};
-    matches!(
-        error,
-        rustls::Error::InvalidCertificate(NotValidForName | NotValidForNameContext { .. })
-    )
-}
-
-impl ServerCertVerifier for Verifier {
-    fn verify_server_cert(
-        &self,
-        certificate: &CertificateDer<'_>,
-        intermediates: &[CertificateDer<'_>],
-        name: &ServerName<'_>,
-        ocsp: &[u8],
-        now: UnixTime,
-    ) -> Verdict<ServerCertVerified> {
-        let Some(chains) = self.chains.as_ref().filter(|_| !self.pinned.contains(certificate))
-        else {
-            return Ok(ServerCertVerified::assertion());
-        };
-        let verify = |name| chains.verify_server_cert(certificate, intermediates, name, ocsp, now);
-        verify(self.server_name.as_ref().unwrap_or(name)).or_else(|error| match name {
-            // The name is checked last.
-            _ if self.proof == Proof::Chain && is_about_the_name(&error) => {
-                Ok(ServerCertVerified::assertion())
-            }
-            ServerName::IpAddress(_) => {
-                self.seed_names.iter().find_map(|seed| verify(seed).ok()).ok_or(error)
-            }
-            _ => Err(error),
-        })
-    }
-
-    fn verify_tls12_signature(
-        &self,
-        message: &[u8],
-        certificate: &CertificateDer<'_>,
-        signed: &DigitallySignedStruct,
-    ) -> Verdict<HandshakeSignatureValid> {
-        let known = &self.provider.signature_verification_algorithms;
-        verify_tls12_signature(message, certificate, signed, known)
-    }
-
-    fn verify_tls13_signature(
-        &self,
-        message: &[u8],
-        certificate: &CertificateDer<'_>,
-        signed: &DigitallySignedStruct,
-    ) -> Verdict<HandshakeSignatureValid> {
-        let known = &self.provider.signature_verification_algorithms;
-        verify_tls13_signature(message, certificate, signed, known)
-    }
-
-    fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
-        self.provider.signature_verification_algorithms.supported_schemes()
     }
 }
