@@ -133,6 +133,8 @@ async fn deadlocks_prints_who_waits_for_whom() {
 }
 
 async fn prints_waits(url: String, client: Client) {
+    // A command that only looks installs no schema.
+    client.ping().await.unwrap();
     assert!(lockctl(&url, &["deadlocks"]).1.starts_with("no call"));
     let _held = client.lock("c").label("slow").acquire().await.unwrap();
     for [outer, inner] in [["b", "c"], ["a", "b"]] {

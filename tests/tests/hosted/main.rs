@@ -3,6 +3,7 @@
 mod addresses;
 mod credentials;
 mod dialects;
+mod pasted;
 mod ping;
 mod timeouts;
 

@@ -1,6 +1,6 @@
 //! Requests of `lockattr.run_batch` in orders that a client cannot be made to choose.
 
-use lockattr_tests::{Postgres, eventually, until};
+use lockattr_tests::{Postgres, soon, until};
 
 use crate::session;
 
@@ -42,15 +42,17 @@ async fn a_grant_counts_from_when_its_row_was_had() {
     operator.batch_execute("BEGIN; SELECT FROM lockattr.locks FOR UPDATE").await.unwrap();
     let request = run("b", &[("k", "exchange\nrelease t:a:1 0\njoin t:b:1 60000 1")]);
     let ending = async {
-        eventually!(
-            "it waits",
-            server.query("SELECT count(*) FROM pg_locks WHERE NOT granted") == "1"
-        );
-        let now = server.query("SELECT lockattr.now()");
+        // The request waits only 150 ms for the row, which is too short to start `psql` in.
+        let waiting = "SELECT lockattr.now() FROM pg_locks WHERE NOT granted";
+        let now: i64 = loop {
+            if let Some(row) = operator.query_opt(waiting, &[]).await.unwrap() {
+                break row.get(0);
+            }
+        };
         operator.batch_execute("COMMIT").await.unwrap();
         now
     };
-    let (outcome, freed) = tokio::join!(client.batch_execute(&request), ending);
+    let (outcome, freed) = tokio::join!(client.batch_execute(&request), soon(ending));
     outcome.unwrap();
     assert_eq!(
         server.query(&format!("SELECT expiry >= {freed} + 60000 FROM lockattr.holders")),

@@ -11,13 +11,13 @@ use tokio::time::{Instant, timeout};
 use tokio_postgres::types::{ToSql, Type};
 use tokio_postgres::{AsyncMessage, Client, Error, Statement};
 
-use super::dial::{Dialed, Login, NAME_MARK, ended};
+use super::dial::{Dialed, Login, NAME_MARK};
 use super::failure::failure;
 use super::fences::{self, RUN_AND_READ};
-use super::schema;
 use super::server::Server;
 use super::shortcut::Shortcut;
 use super::wire::{self, Requests};
+use super::{pooler, schema};
 use crate::backend::remote::Lines;
 use crate::env;
 use crate::types::error::{LockError, Result};
@@ -47,9 +47,6 @@ const BEGIN: &str =
 
 /// The comment lets `HELLO` tell it from other programs' commits.
 const COMMIT: &str = "/* lockattr.run_batch */ COMMIT";
-
-/// How long a busy server may take to pass a notification from one of its processes to another.
-const NOTIFICATION_DELAY: Duration = Duration::from_millis(50);
 
 pub(super) struct Connection {
     server: Arc<Server>,
@@ -161,20 +158,17 @@ impl Connection {
     /// Asks for wake-ups, unless a pooler would drop them. `trial` is told of an empty notification.
     async fn listen(&mut self, host: usize, trial: &Notify) -> Result<()> {
         let Self { server, client, driver, prepared, .. } = self;
-        let notifies = if prepared.is_some() { Some(&true) } else { server.pooler_notifies.get() };
-        if notifies == Some(&false) {
+        let channel = format!("lockattr_{}", server.client);
+        if prepared.is_none() && server.pooler_notifies.get().is_none() {
+            let tried = pooler::notifies(server, host, client, &channel, trial);
+            let tried = timeout(server.connect_timeout / 4, tried).map(Ok);
+            let notifies = drive(driver, tried).await?.unwrap_or(false);
+            server.pooler_notifies.get_or_init(|| notifies);
+        }
+        if prepared.is_none() && server.pooler_notifies.get() == Some(&false) {
             return Ok(());
         }
-        let channel = format!("lockattr_{}", server.client);
         drive(driver, client.batch_execute(&format!("LISTEN {channel}"))).await?;
-        if notifies.is_none() {
-            let tried = is_heard(server, host, &channel, trial);
-            let tried = timeout(server.connect_timeout / 4, tried).map(Ok);
-            let is_heard = drive(driver, tried).await?.unwrap_or(false);
-            if !server.pooler_notifies.get_or_init(|| is_heard) {
-                return drive(driver, client.batch_execute(&format!("UNLISTEN {channel}"))).await;
-            }
-        }
         self.listening = Some(Listening(server.lines.clone()));
         Ok(())
     }
@@ -259,24 +253,6 @@ impl Connection {
         drop(self.client);
         self.driver.now_or_never();
     }
-}
-
-/// Notifies `channel` from a second session, while the first is idle. Only a pooler in session
-/// mode passes that on.
-async fn is_heard(server: &Server, host: usize, channel: &str, trial: &Notify) -> bool {
-    let began = Instant::now();
-    let Ok(Dialed { client, mut socket, .. }) = server.dialer.dial(host).await else {
-        return false;
-    };
-    let values = [(&channel as _, Type::TEXT)];
-    tokio::select! {
-        biased;
-        _ = client.query_typed("SELECT pg_notify($1, '')", &values) => {}
-        _ = ended(&mut socket) => {}
-    }
-    drop(client);
-    ended(&mut socket).now_or_never();
-    timeout(began.elapsed() + NOTIFICATION_DELAY, trial.notified()).await.is_ok()
 }
 
 async fn read_committed<T>(

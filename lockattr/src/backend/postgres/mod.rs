@@ -19,6 +19,7 @@ mod link;
 #[cfg(test)]
 pub(super) mod model_test;
 mod options;
+mod pooler;
 mod schema;
 mod server;
 mod shortcut;

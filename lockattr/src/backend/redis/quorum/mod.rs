@@ -322,7 +322,9 @@ impl Store for Quorum {
             };
             let views = counter.collect(replies, enough).await;
             let rank = |view: &&Option<LockInfo>| {
-                view.as_ref().map(|info| (info.holders.len(), support(&views, view)))
+                // A server that lags may lack the latest renewal.
+                let info = view.as_ref()?;
+                Some((info.holders.len(), support(&views, view), info.time_left()))
             };
             let best = views.answers().max_by_key(rank).cloned().flatten();
             if views.has_quorum() { Ok(best) } else { Err(views.too_few()) }
