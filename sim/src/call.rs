@@ -214,7 +214,7 @@ impl Call {
             ttl: match () {
                 () if is_private && random.bool() => FOR_GOOD,
                 // Only callers with one `ttl` pass a key on.
-                () if is_batched && !one_in(random, 8) => ms(1000),
+                () if (is_batched || scenario.has_one_ttl) && !one_in(random, 8) => ms(1000),
                 () => pick(random, &[ms(400), ms(1000), LONGEST_TTL]),
             },
             // Two writes inside two reads wait for each other until one gives up.
@@ -307,11 +307,6 @@ impl Call {
 
     pub fn is_nested(&self) -> bool {
         !self.inside.is_empty()
-    }
-
-    /// Whether it can have its key from the turn before.
-    pub fn takes_turns(&self) -> bool {
-        self.is_batched && self.kind == Kind::Write && self.keys.len() == 1 && !self.is_nested()
     }
 
     /// Whether the library must refuse it a share of its caller's hold.

@@ -46,8 +46,9 @@ pub struct History {
     pub grants_to_the_dead: BTreeSet<String>,
     /// The calls that have begun and not ended.
     pub open: BTreeSet<u64>,
-    /// Every call, by its number less one.
+    /// Every call and when it began, by its number less one.
     pub asked: Vec<Rc<Call>>,
+    pub beginnings: Vec<Duration>,
     /// The bodies that are running, each with its process.
     pub running: BTreeMap<u64, (usize, Rc<Call>)>,
     /// Keys whose handle has not been resumed.
@@ -72,8 +73,8 @@ pub struct Roles {
 #[derive(Default)]
 pub struct Room {
     inside: Vec<Guest>,
-    /// The calls that wait for it in arrival order: from when until when, and with which limit.
-    pub waiting: BTreeMap<u64, (Range<Duration>, usize)>,
+    /// The calls that wait for it in arrival order.
+    pub waiting: BTreeMap<u64, Waiter>,
     /// The highest fence, and the acquisition that drew it.
     pub fence: (i64, u64),
     /// Until when `min_hold` or a cooldown keeps others out.
@@ -82,8 +83,21 @@ pub struct Room {
     delays: BTreeMap<u64, Delay>,
     /// After this, no call that has ended has a reason to keep it.
     pub may_be_kept_until: Duration,
-    /// The token of the last batched turn, when its run began, and its turns so far.
-    pub run: (String, Duration, u32),
+    pub run: Run,
+}
+
+pub struct Waiter {
+    pub wait: Range<Duration>,
+    pub arrived: Duration,
+    pub limit: usize,
+}
+
+/// The turns that have had a key from one another.
+#[derive(Default)]
+pub struct Run {
+    pub began: Duration,
+    /// That of the last turn.
+    pub token: String,
 }
 
 #[derive(Clone, Copy)]
@@ -188,6 +202,13 @@ impl History {
         {
             self.links_heal_at = self.links_heal_at.max(end);
         }
+    }
+
+    /// No fault so far can have delayed or failed a request.
+    pub fn links_were_healthy(&self) -> bool {
+        let is_harmless =
+            |fault: &Fault| matches!(fault, Fault::Force | Fault::LostWakeUps | Fault::CrashClient);
+        self.struck.iter().all(is_harmless)
     }
 
     /// The keys that have been removed or lost since then, and when.

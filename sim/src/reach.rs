@@ -10,8 +10,11 @@ const PATHS: &[&str] = &[
     "a quorum's renewal is undecided",
     "a grant comes too late",
     "an overloaded line passes callers over",
-    "a full queue keeps callers in their client",
-    "a batched turn has its key passed on",
+    "a key is handed over",
+    "a batched turn passes a rival",
+    "a confirmation finds the key gone",
+    "a turn ends after its key was removed",
+    "a wait that is not polled is dropped",
     "a detach fails",
     "a handle is resumed",
     "a body outlasts its ttl",
@@ -40,7 +43,7 @@ const PATHS: &[&str] = &[
 ];
 
 const ON_POSTGRES: &[&str] = &[
-    "a hand-off is notified",
+    "a turn is notified",
     "a statement's reply is lost",
     "a request finds its row locked",
     "an overdue statement renews a lease",

@@ -25,6 +25,7 @@ pub struct Party {
     /// The call whose body made it.
     pub under: Option<u64>,
     pub began: Duration,
+    pub arrived: Duration,
     pub has_entered: bool,
 }
 
@@ -55,7 +56,9 @@ impl Rings {
         let Some(before) = now.checked_sub(BOUND) else { return BTreeSet::new() };
         let limit = |party: &Party| {
             let is_ahead = |other: &&Party| {
-                other.key == party.key && !other.has_entered && other.began + ms(100) < party.began
+                let is_earlier =
+                    other.began + ms(100) < party.began && other.arrived + ms(100) < party.arrived;
+                other.key == party.key && !other.has_entered && is_earlier
             };
             self.calls
                 .values()

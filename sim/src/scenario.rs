@@ -94,6 +94,8 @@ pub struct Scenario {
     pub keys: usize,
     /// Nearly all calls read, so that a key has many holders.
     pub is_read_mostly: bool,
+    /// Nearly all calls have the same `ttl`, so that they can hand a key over.
+    pub has_one_ttl: bool,
     /// The most that a message takes, one way.
     pub latency: Duration,
     /// How far the servers' clocks are off the clients' rate, at most.
@@ -152,7 +154,7 @@ impl Scenario {
         let rush = (seed % 7 == 6).then(|| {
             let gap = Duration::from_micros(*random.choice(&[500, 2000]).unwrap());
             let patience = ms(*random.choice(&[150, 1000]).unwrap());
-            // A fleet has 2,000 calls waiting, which is more than a queue takes.
+            // A fleet has 2,000 calls waiting.
             let (gap, patience) = if is_fleet { (ms(25), ms(1000)) } else { (gap, patience) };
             Rush { gap, patience, is_dropped: random.bool() }
         });
@@ -193,8 +195,14 @@ impl Scenario {
         } else if is_alone && faults.contains(&CrashServer) {
             faults.push(Restart);
         }
+        // Turns answer for hearing of a loss only while their links are healthy.
+        let is_robbed = seed % 11 == 4 && rush.is_none();
+        if is_robbed {
+            faults = vec![Force];
+        }
         let scenario = Self {
             seed,
+            has_one_ttl: is_robbed || seed % 4 == 2,
             has_stall: false,
             has_roles: seed % 3 == 2 && rush.is_none(),
             topology,
@@ -202,7 +210,7 @@ impl Scenario {
             workers,
             is_deaf: may_poll && random.u8(..4) == 0,
             is_sharded: random.u8(..4) == 0,
-            keys: *random.choice(&[1, 3, 12, 200, 2000]).unwrap(),
+            keys: if is_robbed { 1 } else { *random.choice(&[1, 3, 12, 200, 2000]).unwrap() },
             is_read_mostly: random.u8(..8) == 0,
             latency: ms(*random.choice(&[0, 1, 1, 2, 5]).unwrap()),
             drift: *random.choice(&[0.0, 0.009]).unwrap(),
@@ -212,7 +220,7 @@ impl Scenario {
             has_naps: seed.is_multiple_of(3),
             faults,
             rush,
-            fault_gap: ms(random.u64(100..1200)),
+            fault_gap: ms(if is_robbed { 40 } else { random.u64(100..1200) }),
             // The longer one outlasts a connection.
             storm: if workers == 1 && random.bool() {
                 ms(28_000)

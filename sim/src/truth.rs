@@ -16,15 +16,14 @@ fn holders(entry: &Entry) -> Vec<(&str, i64)> {
     let whole = |token| (token, entry.expiry.unwrap_or(i64::MAX));
     match &entry.value {
         Value::Hash(fields) => fields.keys().map(|token| whole(text(token))).collect(),
-        Value::Text(value) if value.starts_with(b"lockattr1 ") => {
-            let words: Vec<_> =
-                text(value).split_ascii_whitespace().take_while(|word| *word != "|").collect();
-            let holders = words.windows(2).filter(|pair| pair[0].starts_with("lockattr1:"));
-            holders.map(|pair| (pair[0], pair[1].parse().unwrap_or(0))).collect()
+        Value::Sorted(set) => {
+            // The lowest band of scores has the expiries, in ticks of 10 µs.
+            let holders = set.between(0, 999_999_999_999_999);
+            holders.map(|(ticks, token)| (text(token), (ticks + 99) / 100)).collect()
         }
         Value::Text(value) => vec![whole(text(value))]
             .into_iter()
-            .filter(|(token, _)| token.starts_with("lockattr1:"))
+            .filter(|(token, _)| token.starts_with("lockattr2:"))
             .collect(),
     }
 }
@@ -53,9 +52,19 @@ impl World {
         [self.scenario.prefix(), key].concat().into()
     }
 
-    /// For how much longer a token that starts with `owner` holds `key`, on a majority of the servers.
+    /// For how much longer `owner`, a client or a token of any turn, holds `key` on a majority of the servers.
     /// Of a single server and its replica, that is both.
     pub fn time_left(&self, key: &str, owner: &str) -> Option<Duration> {
+        self.time_left_to(key, owner.split_inclusive(',').next().unwrap_or(owner))
+    }
+
+    /// Whether a majority of the servers has exactly this token.
+    pub fn shows(&self, key: &str, token: &str) -> bool {
+        self.time_left_to(key, token).is_some()
+    }
+
+    /// For a token that starts with `owner`.
+    fn time_left_to(&self, key: &str, owner: &str) -> Option<Duration> {
         let name = self.stored_name(key);
         let on = |server: &Shared| {
             let server = &mut *server.borrow_mut();
@@ -133,8 +142,9 @@ impl World {
                 let Some(crash) = self.history.borrow().crash_of(process_of(token)) else {
                     continue;
                 };
+                let id = token.split(',').next().unwrap_or(token);
                 let is_new =
-                    self.history.borrow_mut().grants_to_the_dead.insert(format!("{key} {token}"));
+                    self.history.borrow_mut().grants_to_the_dead.insert(format!("{key} {id}"));
                 let is_in_time = self.now() + ms((expiry - now) as u64) <= crash + ms(2000);
                 let is_late_grant = is_new && self.now() > crash + ms(100);
                 self.check(!is_late_grant || is_in_time, || {
@@ -152,7 +162,7 @@ impl World {
             let entry = server.data.get(key, server.now())?;
             let Value::Text(token) = &entry.value else { return None };
             token
-                .starts_with(b"lockattr1:")
+                .starts_with(b"lockattr2:")
                 .then_some((token.clone(), entry.expiry? - server.now()))
         };
         let keys: Vec<_> = self.servers[index].borrow().data.entries.keys().cloned().collect();

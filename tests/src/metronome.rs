@@ -1,11 +1,11 @@
 //! A measure of time that slows down with the clients that it is compared with.
 
-use lockattr::Guard;
+use lockattr::{Client, Guard};
 use tokio::task::JoinHandle;
 
 use crate::{Server, eventually, has_waiters, ms};
 
-/// One waiter on a server of its own, which polls at a `retry` of 100 ms.
+/// One waiter on a server of its own, which gets no wake-ups and so polls at a `retry` of 100 ms.
 pub struct Metronome {
     waiter: JoinHandle<()>,
     _guard: Guard,
@@ -15,7 +15,7 @@ pub struct Metronome {
 impl Metronome {
     pub async fn start() -> Self {
         let server = Server::start();
-        let client = server.client();
+        let client = Client::open(&format!("{}&protocol=resp2", server.unprefixed_url())).unwrap();
         let guard = client.lock("k").acquire().await.unwrap();
         let call = client.lock("k").retry(ms(100)).wait_forever().run(async {});
         let waiter = tokio::spawn(async { call.await.unwrap() });

@@ -1,8 +1,13 @@
 //! Loads that keep the background thread busy. All clients of a process share that thread, so these
 //! have a process to themselves, and run one at a time.
 
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+
 use futures_util::future::try_join_all;
-use lockattr_tests::{Deployment, Postgres, Racy, Topology, eventually, ms, soon, unprefixed};
+use lockattr_tests::{
+    Deployment, Postgres, Topology, eventually, has_waiters, ms, soon, unprefixed,
+};
 
 static ALONE: tokio::sync::Mutex<()> = tokio::sync::Mutex::const_new(());
 
@@ -32,33 +37,27 @@ async fn what_cannot_be_renewed_is_lost_and_the_rest_go_on() {
 }
 
 #[tokio::test(flavor = "multi_thread")]
-async fn a_fleet_fills_the_queue_only_so_far_and_all_are_served() {
+async fn a_hundred_thousand_callers_in_one_client_are_all_served() {
+    const CALLERS: usize = 100_000;
     let _alone = ALONE.lock().await;
-    for topology in [Topology::Single, Topology::Postgres] {
-        let (deployment, count) = (Deployment::start(topology), Racy::default());
-        let observer = deployment.client("");
-        let guard = observer.lock("k").wait_forever().acquire().await.unwrap();
-        let waiters =
-            async || observer.inspect("k").await.ok().flatten().map(|info| info.waiters());
-        let (mut calls, mut before) = (Vec::new(), 0);
-        // Past 1,024, each new client gets fewer places than the last.
-        for length in [256, 512, 768, 1024, 1056, 1076] {
-            let client = deployment.client("");
-            for call in 0..256 {
-                let (lock, count) = (client.lock("k").wait_forever(), count.clone());
-                calls.push(tokio::spawn(lock.run(async move { count.increment().await })));
-                // Its second request follows a report of the queue's length.
-                if call == 0 {
-                    eventually!("it has joined", waiters().await > Some(before));
-                }
-            }
-            eventually!(format!("{topology:?}: {length} wait"), waiters().await == Some(length));
-            before = length;
-        }
+    for topology in [Topology::Memory, Topology::Single, Topology::Postgres] {
+        let deployment = Deployment::start(topology);
+        let (client, count) = (deployment.client(""), Arc::new(AtomicUsize::new(0)));
+        let guard = deployment.client("").lock("k").wait_forever().acquire().await.unwrap();
+        let call = |_| {
+            let count = count.clone();
+            tokio::spawn(client.lock("k").wait_forever().run(async move {
+                let read = count.load(Relaxed);
+                tokio::task::yield_now().await;
+                count.store(read + 1, Relaxed);
+            }))
+        };
+        let calls: Vec<_> = (0..CALLERS).map(call).collect();
+        has_waiters(&client, "k", CALLERS).await;
         drop(guard);
         for call in calls {
             soon(call).await.unwrap().unwrap();
         }
-        assert_eq!(count.get(), 6 * 256);
+        assert_eq!(count.load(Relaxed), CALLERS, "{topology:?}");
     }
 }

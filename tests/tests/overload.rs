@@ -77,7 +77,7 @@ async fn a_patient_caller_is_served_in_the_midst_of_a_burst() {
         client.lock("k").wait(ms(300)).run(async { sleep(ms(5)).await })
     });
     let patient = async {
-        eventually!("the burst is under way", server.calls("publish") > 150);
+        eventually!("the burst is under way", server.scripts_run() > 150);
         soon(client.lock("k").wait_forever().run(async {})).await.unwrap();
     };
     tokio::select! {
@@ -87,7 +87,7 @@ async fn a_patient_caller_is_served_in_the_midst_of_a_burst() {
 }
 
 #[tokio::test]
-async fn callers_beyond_the_places_keep_their_order() {
+async fn many_callers_of_one_client_keep_their_order() {
     let server = Server::start();
     let (client, count) = (server.client(), Racy::default());
     let guard = client.lock("k").acquire().await.unwrap();
@@ -98,10 +98,7 @@ async fn callers_beyond_the_places_keep_their_order() {
         _ = &mut first => panic!("it entered beside the holder"),
         () = has_waiters(&client, "k", 1) => {}
     }
-    let releasing = guard.run(async {
-        has_waiters(&client, "k", 600).await;
-        has_waiters(&server.client(), "k", 256).await;
-    });
+    let releasing = guard.run(async { has_waiters(&server.client(), "k", 600).await });
     let (first, rest, ()) =
         tokio::try_join!(first, try_join_all((1..600).map(call)), releasing).unwrap();
     assert_eq!((first, rest), (0, Vec::from_iter(1..600)));
@@ -109,7 +106,7 @@ async fn callers_beyond_the_places_keep_their_order() {
 
 /// Their `ttl` is longer than this test may take.
 #[tokio::test]
-async fn places_that_are_abandoned_on_a_silent_link_cost_no_ttl() {
+async fn a_ticket_that_is_abandoned_on_a_silent_link_costs_no_ttl() {
     let (server, proxy) = proxied();
     let (rival, client) =
         (server.client(), unprefixed(proxy.url()).io_timeout(ms(600_000)).build().unwrap());
@@ -302,21 +299,19 @@ async fn a_crowd_of_clients_polls_less_often() {
 }
 
 #[tokio::test(flavor = "multi_thread")]
-async fn a_run_of_batched_turns_makes_no_requests() {
+async fn quick_turns_share_their_requests() {
     let server = Server::start();
     let client = server.client();
     let guard = client.lock("k").acquire().await.unwrap();
-    let tasks: Vec<_> = (0..320)
-        .map(|_| tokio::spawn(client.lock("k").batched().wait_forever().run(async {})))
-        .collect();
+    let tasks: Vec<_> =
+        (0..320).map(|_| tokio::spawn(client.lock("k").wait_forever().run(async {}))).collect();
     has_waiters(&client, "k", 320).await;
     let before = server.scripts_run();
     guard.release().await.unwrap();
     for task in tasks {
         task.await.unwrap().unwrap();
     }
-    // 20 runs of two scripts each, where arrival order takes one for each turn.
-    assert!(server.scripts_run() - before < 100);
+    assert!(server.scripts_run() - before < 160, "{}", server.scripts_run() - before);
 }
 
 #[tokio::test]

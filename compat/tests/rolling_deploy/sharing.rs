@@ -1,4 +1,4 @@
-//! Old and new processes share every kind of lock, one queue and rising fences.
+//! Old and new processes exclude each other, and draw rising fences. On PostgreSQL they also share one queue and shared locks.
 
 use std::sync::atomic::{AtomicU32, Ordering::SeqCst};
 use std::sync::{Arc, Mutex};
@@ -42,9 +42,8 @@ async fn writers_exclude_each_other_and_fences_rise() {
 }
 
 #[tokio::test(flavor = "multi_thread")]
-async fn there_is_one_queue_whoever_leaves_it() {
-    for topology in [Topology::Single, Topology::Postgres] {
-        let (deployment, sides) = deploy(topology).await;
+async fn on_postgres_there_is_one_queue_whoever_leaves_it() {
+        let (deployment, sides) = deploy(Topology::Postgres).await;
         let (client, order) = (new_client(&deployment), Arc::new(Mutex::new(Vec::new())));
         let (first, mut tasks) = (take(&sides[0], Kind::Write).await, Vec::new());
         for number in 0..40 {
@@ -61,16 +60,31 @@ async fn there_is_one_queue_whoever_leaves_it() {
         has_waiters(&client, "k:0", 32).await;
         first.release.await;
         soon(join_all(tasks)).await;
-        assert_eq!(*order.lock().unwrap(), Vec::from_iter((0..40).filter(|number| number % 5 > 0)));
+        // An old waiter takes the end of the queue, and so may pass a new caller that has no ticket yet.
+        let order = order.lock().unwrap().clone();
+        let of_side = |side| order.iter().filter(move |number| *number / 2 % 2 == side);
+        assert!(order.len() == 32 && of_side(0).is_sorted() && of_side(1).is_sorted(), "{order:?}");
+        assert_eq!(order[..2], [1, 2]);
         leaves_nothing(&deployment).await;
-    }
 }
 
-/// With enough of them for the script to spread the holders out.
 #[tokio::test(flavor = "multi_thread")]
-async fn readers_and_permits_are_counted_together() {
-    for topology in [Topology::Single, Topology::Postgres] {
-        let (deployment, sides) = deploy(topology).await;
+async fn on_redis_even_readers_take_turns() {
+    let (deployment, sides) = deploy(Topology::Single).await;
+    for kind in [Kind::Read, Kind::Permits(2)] {
+        for (holder, rival) in [(0, 1), (1, 0)] {
+            let held = take(&sides[holder], kind).await;
+            assert!(sides[rival](kind, Duration::from_millis(300)).await.is_none());
+            let (next, ()) = tokio::join!(take(&sides[rival], kind), held.release);
+            next.release.await;
+        }
+    }
+    leaves_nothing(&deployment).await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn on_postgres_readers_and_permits_are_counted_together() {
+        let (deployment, sides) = deploy(Topology::Postgres).await;
         for (kind, next) in [(Kind::Read, Kind::Write), (Kind::Permits(100), Kind::Permits(100))] {
             let mut holders = Vec::new();
             for number in 0..100 {
@@ -95,5 +109,4 @@ async fn readers_and_permits_are_counted_together() {
             tokio::join!(waiter(&sides[0]), waiter(&sides[1]), releasing);
             leaves_nothing(&deployment).await;
         }
-    }
 }

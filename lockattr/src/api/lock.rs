@@ -81,7 +81,7 @@ impl Lock {
         self.wait(Duration::MAX)
     }
 
-    /// The longest sleep between attempts when no wake-up arrives; 100 ms by default.
+    /// The pause between polls where the server gives no wake-ups; 100 ms by default.
     pub fn retry(mut self, retry: Duration) -> Self {
         self.options.retry = retry;
         self
@@ -136,7 +136,7 @@ impl Lock {
         self
     }
 
-    /// Lets this client pass the key straight to its own next batched caller, as
+    /// Lets this call pass those of other clients who came up to 20 ms before it, as
     /// `order = "batched"` does.
     pub fn batched(mut self) -> Self {
         self.options.batched = true;

@@ -6,8 +6,10 @@
 //!
 //! `memory` keeps locks in the process. `remote` does the waiting and the clean-up for any server,
 //! and asks of it only the requests of a `Store`; `redis` has three of those, and
-//! `postgres` one. `open` picks by URL.
+//! `postgres` one. `open` picks by URL. Both keep a key's callers in a `fifo`, and leave those
+//! that are no longer polled to the `roll_call`.
 
+mod fifo;
 mod memory;
 #[cfg(test)]
 mod model_test;
@@ -21,6 +23,7 @@ mod provider;
 mod redis;
 mod remote;
 pub(crate) mod retry;
+mod roll_call;
 mod settings;
 pub(crate) mod timing;
 #[cfg(feature = "__rustls")]
@@ -42,6 +45,7 @@ use crate::types::telemetry::Site;
 use crate::types::token::{Label, Token};
 pub(crate) use open::{in_memory, open};
 pub(crate) use provider::{Credentials, Provider};
+pub(crate) use roll_call::RollCall;
 pub use settings::Protocol;
 pub(crate) use settings::{DEFAULT_TIMEOUT, Settings};
 
@@ -54,12 +58,16 @@ pub(crate) struct Bid {
     /// The token to try first. The grant may come with another.
     pub(crate) token: Token,
     pub(crate) label: Label,
-    /// The key may pass between this client's batched callers without a request.
+    /// It may pass callers of other clients that arrived a moment before it.
     pub(crate) is_batched: bool,
     pub(crate) terms: Terms,
     pub(crate) site: Site,
     /// When the call began, which for a later key is before the bid.
     pub(crate) began: Instant,
+    /// Its position among the key's callers. A nested call may have that of its caller.
+    pub(crate) arrived: Instant,
+    /// Its call, or one above it, keeps another key idle while it waits.
+    pub(crate) holds_a_key: bool,
     pub(crate) wait: Wait,
     /// The end of the call's `wait`, which also bounds a bid that makes one attempt.
     pub(crate) deadline: Option<Instant>,
@@ -82,8 +90,8 @@ pub(crate) struct Grant {
 pub(crate) struct ReleaseOptions {
     /// Keeps others out until exactly then.
     pub(crate) keep_until: Option<Instant>,
-    /// Its lease lasted to the end, as far as it knows, and no handle names its token.
-    pub(crate) is_intact: bool,
+    /// The lease's deadline, if another call may inherit it: it lasted to the end, and no handle names its token.
+    pub(crate) passable_until: Option<Instant>,
 }
 
 /// A key that was granted. Dropping it releases in the background.
@@ -105,8 +113,7 @@ pub(crate) trait Claim: Send + Sync {
 
     fn abandon(self: Box<Self>, options: ReleaseOptions, reason: Abandoned);
 
-    /// Asks to be told of a forced release, by a backend that needs no renewals to find one.
-    /// False if there has already been one.
+    /// Asks to be told of a loss that the backend finds by itself. False if it knows of one already.
     fn watch(&self, _owner: Weak<dyn Owner>) -> bool {
         true
     }
@@ -174,6 +181,8 @@ pub(crate) trait Backend: Send + Sync {
     fn disruptions(&self) -> Arc<Notify> {
         Arc::default()
     }
+
+    fn roll_call(&self) -> &Arc<RollCall>;
 
     fn queries(&self) -> &dyn Queries;
 

@@ -1,516 +1,413 @@
-//! Drives the memory backend, the native script and the SQL with the same random requests, and compares them.
+//! Drives the native script and the SQL with random requests, and holds each to a plain model of `Store`'s rules.
 //!
-//! Apart from all three, it keeps what each caller has been told, and checks exclusion on that. A renewed
-//! lease has no expiry in memory, so on a server the model plays its watchdog.
+//! The model has no indexes, counters or shortcuts. It also checks exclusion after each step.
 
-use std::collections::{BTreeMap, BTreeSet};
-use std::fmt::Debug;
-use std::sync::Arc;
-use std::time::Duration;
+use std::collections::BTreeSet;
 
-use tokio::time::Instant;
+use fastrand::Rng;
+use lockattr_tests::ms;
 
-use super::memory::state::{Seat, Standing, State};
 #[cfg(feature = "postgres")]
 use super::postgres::model_test::Sql;
 use super::redis::model_test::Lua;
-use super::remote::store::{Answer, Ask, Batch, Release, Report};
+use super::remote::store::{Answer, Ask, Batch, GRACE, Queueing, Release, Report};
 use crate::types::info::{Holder, LockInfo};
 use crate::types::options::{Limit, Terms};
 use crate::types::time::millis;
-use crate::types::token::Token;
+use crate::types::token::{self, Token};
 
-pub(super) const CLIENTS: [&str; 3] = ["aa", "bb", "cc"];
+pub(super) const CLIENTS: [&str; 4] = ["aa", "bb", "cc", "dd"];
 pub(super) const EPOCH: u64 = 1_800_000_000_000;
 
 /// One key's state machine on a real server, under the model's clock. Times are in ms.
 pub(super) trait Machine {
+    /// Whether a wake-up grants an exclusive ticket the key.
+    fn grants_tickets(&self) -> bool;
+
     fn set_clock(&mut self, elapsed: u64);
 
-    /// A new token's one attempt, by the cheapest request.
-    fn try_lock(&mut self, client: usize, token: &Token, terms: Terms) -> bool {
-        self.exchange(client, &Batch::one_try(token, terms)).answers == [Answer::Granted]
-    }
+    /// A new token's one attempt, by the cheapest request. It may refuse a key that has only expired.
+    fn try_lock(&mut self, client: usize, token: &Token, terms: Terms) -> bool;
 
     fn exchange(&mut self, client: usize, batch: &Batch) -> Report;
 
-    /// `bulk` chooses the request that is meant for many keys, where there are two.
-    fn renew(&mut self, token: &Token, terms: Terms, remark: Option<&str>, bulk: bool) -> bool;
+    fn renew(&mut self, token: &Token, ttl: u64) -> bool;
 
-    fn release(&mut self, client: usize, token: &Token, keep: u64, bulk: bool) -> bool;
+    fn release(&mut self, token: &Token, keep: u64) -> bool;
 
     fn transfer(&mut self, from: &Token, to: &Token, terms: Terms) -> bool;
 
-    fn force(&mut self) -> bool;
+    fn force(&mut self, only: Option<&str>) -> bool;
 
-    /// The callers that have been sent a grant since the last call, and until when each may trust it.
-    fn wake_ups(&mut self) -> Vec<(usize, u64)>;
+    /// The clients that have been woken since the last call.
+    fn wake_ups(&mut self) -> BTreeSet<usize>;
 
-    fn snapshot(&mut self) -> Snapshot;
-}
+    fn inspect(&mut self) -> Option<LockInfo>;
 
-#[derive(Debug, PartialEq)]
-pub(super) struct Snapshot {
-    /// Each one's serial, time left and limit.
-    pub(super) holders: BTreeSet<(usize, u64, u32)>,
-    pub(super) waiters: usize,
-    /// The serials of the first 100.
-    pub(super) queue: Vec<usize>,
-    pub(super) is_stored: bool,
-}
-
-impl Snapshot {
-    pub(super) fn of(info: &LockInfo, is_stored: bool) -> Self {
-        let number = |party: &Holder| serial(party.token().unwrap());
-        let lease = |holder| (number(holder), millis(holder.time_left.unwrap()), holder.limit.0);
-        Self {
-            holders: info.holders.iter().map(lease).collect(),
-            waiters: info.waiters,
-            queue: info.queue.iter().map(|waiter| number(&waiter.0)).collect(),
-            is_stored,
-        }
-    }
-}
-
-pub(super) fn serial(token: &str) -> usize {
-    token.split(':').nth(2).unwrap().parse().unwrap()
-}
-
-#[derive(Clone, Copy, Debug)]
-enum Step {
-    Acquire {
-        caller: usize,
-        waits: bool,
-    },
-    /// A new caller tries once.
-    Seize {
-        caller: usize,
-    },
-    Renew {
-        caller: usize,
-        bulk: bool,
-    },
-    /// By the verb for one key, for many, or for a line.
-    Release {
-        caller: usize,
-        verb: u8,
-    },
-    Keep {
-        caller: usize,
-        millis: u64,
-    },
-    /// The client names its places, and leaves out every other one.
-    Resync {
-        client: usize,
-    },
-    /// A new caller takes over from this one.
-    Transfer {
-        caller: usize,
-    },
-    Force,
-    Pass {
-        millis: u64,
-    },
-    Die {
-        client: usize,
-    },
+    fn is_stored(&mut self) -> bool;
 }
 
 #[derive(Clone)]
-struct Caller {
-    ask: Ask,
-    client: usize,
-    /// Its number in memory, which a caller that asks again after leaving draws anew.
-    seat: u64,
-    /// It has released with a time to keep, after which its token is never used again.
-    is_kept: bool,
-    /// It was waiting when its client died. The servers differ on where it rejoins, so it never does.
-    has_lapsed: bool,
+struct Lease {
+    token: Token,
+    limit: Limit,
+    expiry: u64,
 }
 
+struct Ticket {
+    client: usize,
+    ask: Ask,
+    arrival: u64,
+    callers: usize,
+    barrier: u64,
+    deadline: u64,
+}
+
+#[derive(Default)]
 struct Model {
-    /// The script, then the SQL.
-    machines: Vec<Box<dyn Machine>>,
-    memory: State,
-    start: Instant,
-    elapsed: u64,
-    /// By serial.
-    callers: Vec<Caller>,
-    seats: u64,
-    /// Until when each caller may believe that it holds the key.
-    beliefs: BTreeMap<usize, u64>,
+    now: u64,
+    holders: Vec<Lease>,
+    /// By arrival.
+    tickets: Vec<Ticket>,
 }
 
 impl Model {
-    fn new(machines: Vec<Box<dyn Machine>>) -> Self {
-        Self {
-            machines,
-            memory: State::default(),
-            start: Instant::now(),
-            elapsed: 0,
-            callers: Vec::new(),
-            seats: 0,
-            beliefs: BTreeMap::new(),
+    fn expire(&mut self) {
+        self.holders.retain(|lease| lease.expiry > self.now);
+        self.tickets.retain(|ticket| ticket.deadline > self.now);
+    }
+
+    fn find(&mut self, token: &Token) -> Option<&mut Lease> {
+        self.holders.iter_mut().find(|lease| token::id(&lease.token.text) == token::id(&token.text))
+    }
+
+    fn room(&self, limit: Limit) -> usize {
+        let least = self.holders.iter().map(|lease| lease.limit).fold(limit, Limit::min);
+        (least.0 as usize).saturating_sub(self.holders.len())
+    }
+
+    fn may_enter(&self, limit: Limit, arrival: u64) -> bool {
+        let earlier = || self.tickets.iter().filter(|ticket| ticket.arrival < arrival);
+        earlier().all(|ticket| ticket.ask.terms.limit == limit && ticket.barrier > arrival)
+            && earlier().map(|ticket| ticket.callers).sum::<usize>() < self.room(limit)
+    }
+
+    fn seat(&mut self, Ask { token, terms, .. }: &Ask) {
+        let expiry = self.now + millis(terms.ttl);
+        self.holders.push(Lease { token: token.clone(), limit: terms.limit, expiry });
+    }
+
+    fn renew(&mut self, token: &Token, ttl: u64) -> bool {
+        let ends = self.now + ttl;
+        self.find(token).map(|lease| lease.expiry = lease.expiry.max(ends)).is_some()
+    }
+
+    fn release(&mut self, token: &Token, keep: u64) -> bool {
+        let expiry = self.now + keep;
+        let was_held = self.find(token).map(|it| (it.token, it.expiry) = (token.kept(), expiry));
+        self.expire();
+        was_held.is_some()
+    }
+
+    /// Gives the letters of `Report::of_letters`.
+    fn exchange(&mut self, client: usize, batch: &Batch) -> String {
+        let mut letters = String::new();
+        let own = self.tickets.iter().find(|ticket| ticket.client == client);
+        let former = own.map(|ticket| (ticket.ask.token.serial, ticket.arrival));
+        for Release { token, keep } in &batch.releases {
+            letters.push(if self.release(token, millis(*keep)) { '1' } else { '0' });
+            self.tickets.retain(|it| it.client != client || it.ask.token.serial != token.serial);
         }
-    }
-
-    fn now(&self) -> Instant {
-        self.start + Duration::from_millis(self.elapsed)
-    }
-
-    /// Sends a request to every server, and gives their one answer.
-    #[track_caller]
-    fn agreed<T: PartialEq + Debug>(&mut self, request: impl Fn(&mut dyn Machine) -> T) -> T {
-        let mut answers = self.machines.iter_mut().map(|machine| request(&mut **machine));
-        let lua = answers.next().unwrap();
-        for sql in answers {
-            assert_eq!(lua, sql, "the script (left) and the SQL differ");
+        if let Some(token) = &batch.confirm {
+            let renamed = self.find(token).map(|lease| lease.token = token.clone());
+            letters.push(if renamed.is_some() { '1' } else { '0' });
         }
-        lua
-    }
-
-    fn exchange(&mut self, client: usize, batch: &Batch) -> Vec<Answer> {
-        let (answers, granted, _) = self.agreed(|machine| {
-            let Report { answers, granted, queued, .. } = machine.exchange(client, batch);
-            (answers, granted, queued)
-        });
-        let answered =
-            batch.asks.iter().zip(&answers).filter(|(_, answer)| **answer == Answer::Granted);
-        for serial in answered.map(|(ask, _)| ask.token.serial).chain(granted) {
-            self.believe(serial as usize, millis(self.callers[serial as usize].ask.terms.ttl));
-        }
-        answers
-    }
-
-    fn new_caller(&mut self, random: &mut fastrand::Rng, limits: &[Limit]) -> usize {
-        let (serial, client) = (self.callers.len(), random.usize(..CLIENTS.len()));
-        let text = format!(
-            "lockattr1:{}:{serial}:1:host:{}",
-            CLIENTS[client],
-            "f".repeat(random.usize(..200))
-        );
-        let ttl = Duration::from_millis(random.u64(10..40) * 100);
-        let terms = Terms { ttl, limit: *random.choice(limits).unwrap(), renewed: random.bool() };
-        let ask =
-            Ask { token: Token { text: text.into(), serial: serial as u64 }, terms, waits: true };
-        self.callers.push(Caller { ask, client, seat: 0, is_kept: false, has_lapsed: false });
-        serial
-    }
-
-    fn apply(&mut self, step: Step) {
-        let now = self.now();
-        match step {
-            Step::Acquire { caller, .. }
-            | Step::Renew { caller, .. }
-            | Step::Release { caller, .. }
-            | Step::Keep { caller, .. }
-                if self.callers[caller].is_kept =>
-            {
-                let Ask { token, terms, .. } = self.callers[caller].ask.clone();
-                let terms = Terms { ttl: Duration::from_secs(10), ..terms };
-                let is_held = self.agreed(|machine| machine.renew(&token, terms, None, false));
-                assert!(!is_held, "a late renewal stretches `min_hold`");
-            }
-            Step::Seize { caller } => {
-                let Caller { ask: Ask { token, terms, .. }, client, .. } =
-                    self.callers[caller].clone();
-                self.seats += 1;
-                self.callers[caller].seat = self.seats;
-                self.memory.arrive(self.seats, Seat::new(token.text.clone(), terms, None), now);
-                let is_granted = self.agreed(|machine| machine.try_lock(client, &token, terms));
-                assert_eq!(self.memory.extend(self.seats, terms, now), is_granted);
-                if is_granted {
-                    self.believe(caller, millis(terms.ttl));
-                }
-            }
-            Step::Acquire { caller, .. } if self.callers[caller].has_lapsed => {}
-            Step::Acquire { caller, waits } => {
-                let Caller { ask, client, mut seat, .. } = self.callers[caller].clone();
-                if matches!(self.memory.look(seat, now), Standing::Absent) {
-                    self.seats += 1;
-                    (seat, self.callers[caller].seat) = (self.seats, self.seats);
-                    self.memory.arrive(
-                        seat,
-                        Seat::new(ask.token.text.clone(), ask.terms, waits.then(Arc::default)),
-                        now,
-                    );
-                }
-                let expected = match self.memory.extend(seat, ask.terms, now) {
-                    true => Answer::Granted,
-                    false if waits => Answer::Queued,
-                    false => Answer::Refused,
-                };
-                let batch = Batch { asks: vec![Ask { waits, ..ask }], ..Batch::default() };
-                assert_eq!(self.exchange(client, &batch), [expected]);
-            }
-            Step::Renew { caller, bulk } => self.renew(caller, bulk),
-            Step::Release { caller, verb } => {
-                let Caller { ask: Ask { token, .. }, client, seat, .. } =
-                    self.callers[caller].clone();
-                // Only a line's request gives up a place.
-                let is_holder = self.beliefs.remove(&caller).is_some();
-                if verb == 2 || is_holder {
-                    assert_eq!(self.memory.leave(seat, None), is_holder);
-                }
-                if verb == 2 {
-                    let releases = vec![Release { token, keep: Duration::ZERO }];
-                    self.exchange(client, &Batch { releases, ..Batch::default() });
-                } else {
-                    let sender = self.sender_of_release(caller, is_holder);
-                    let was_held =
-                        self.agreed(|machine| machine.release(sender, &token, 0, verb == 1));
-                    assert_eq!(was_held, is_holder);
-                }
-            }
-            Step::Keep { caller, millis } => {
-                let Caller { ask, seat, .. } = self.callers[caller].clone();
-                let is_holder = self.beliefs.remove(&caller).is_some();
-                let sender = self.sender_of_release(caller, is_holder);
-                assert_eq!(
-                    self.agreed(|machine| machine.release(sender, &ask.token, millis, false)),
-                    is_holder
-                );
-                if is_holder {
-                    assert!(self.memory.leave(seat, Some(now + Duration::from_millis(millis))));
-                    self.callers[caller].is_kept = true;
-                    self.believe(caller, millis);
-                }
-            }
-            Step::Transfer { caller } => {
-                let (old, heir) = (self.callers[caller].clone(), self.callers.len());
-                let token =
-                    Token::from_text(&format!("lockattr1:{}:{heir}:1:host:", CLIENTS[old.client]));
-                let (from, terms, was_holder) =
-                    (&old.ask.token, old.ask.terms, self.beliefs.remove(&caller).is_some());
-                self.seats += 1;
-                let seat = Seat::new(token.text.clone(), terms, None);
-                assert_eq!(self.memory.transfer(&from.text, self.seats, seat, now), was_holder);
-                for _ in 0..2 {
-                    assert_eq!(
-                        self.agreed(|machine| machine.transfer(from, &token, terms)),
-                        was_holder
-                    );
-                }
-                let ask = Ask { token, terms, waits: true };
-                self.callers.push(Caller {
-                    ask,
-                    client: old.client,
-                    seat: self.seats,
-                    is_kept: false,
-                    has_lapsed: false,
+        self.tickets.retain(|ticket| ticket.client != client || batch.queue.is_none());
+        for (index, ask) in batch.asks.iter().enumerate() {
+            let kept = former.filter(|(serial, _)| *serial == ask.token.serial);
+            let claimed = self.now - millis(ask.age);
+            let arrival = kept.map_or(claimed, |(_, arrival)| arrival.min(claimed));
+            let first = batch.queue.as_ref().filter(|_| index == 0);
+            let rank = arrival.min(claimed - first.map_or(0, |queue| millis(queue.head_start)));
+            letters.push(if letters.contains('q') {
+                'r'
+            } else if self.renew(&ask.token, millis(ask.terms.ttl)) {
+                'g'
+            } else if self.may_enter(ask.terms.limit, rank) {
+                self.seat(ask);
+                'g'
+            } else if let Some(queue) = &batch.queue {
+                self.tickets.push(Ticket {
+                    client,
+                    ask: ask.clone(),
+                    arrival,
+                    callers: queue.callers - index,
+                    barrier: queue.barrier.map_or(u64::MAX, |age| self.now - millis(age)),
+                    deadline: self.now + millis(GRACE),
                 });
-                if was_holder {
-                    self.believe(heir, millis(terms.ttl));
-                }
+                self.tickets.sort_by_key(|ticket| ticket.arrival);
+                'q'
+            } else {
+                'r'
+            });
+        }
+        letters
+    }
+
+    /// The client whose turn has come.
+    fn serve(&mut self, grants_tickets: bool) -> Option<usize> {
+        let first = self.tickets.first().filter(|first| self.room(first.ask.terms.limit) > 0)?;
+        let client = first.client;
+        if grants_tickets && first.ask.terms.limit == Limit::EXCLUSIVE {
+            let ticket = self.tickets.remove(0);
+            self.seat(&ticket.ask);
+        }
+        Some(client)
+    }
+}
+
+struct Walk {
+    machine: Box<dyn Machine>,
+    model: Model,
+    random: Rng,
+    limits: &'static [Limit],
+    serials: u64,
+    /// Every arrival so far. The stores break ties differently, so there are none.
+    arrivals: BTreeSet<u64>,
+    /// Tokens that have left the key, as late requests still name them.
+    gone: Vec<Token>,
+}
+
+impl Walk {
+    fn token(&mut self, client: usize) -> Token {
+        self.serials += 1;
+        Token::from_text(&format!("lockattr2:{}:{},5:1:host:f", CLIENTS[client], self.serials))
+    }
+
+    fn ask(&mut self, client: usize, limit: Limit, since: u64) -> Ask {
+        let (ttl, now) = (ms(self.random.u64(3..40) * 100), self.model.now);
+        let mut arrival = self.random.u64(since..=now - 100);
+        while !self.arrivals.insert(arrival) {
+            arrival -= 1;
+        }
+        let terms = Terms { ttl, limit, renewed: true };
+        Ask { token: self.token(client), terms, age: ms(now - arrival) }
+    }
+
+    /// Mostly that of a holder who has not ended.
+    fn any_token(&mut self) -> Token {
+        let is_running = |token: &&Token| token::origin(&token.text).is_some_and(|it| !it.is_kept);
+        let holders = self.model.holders.iter().map(|lease| &lease.token).filter(is_running);
+        let holder = self.random.choice(holders.collect::<Vec<_>>()).cloned();
+        let gone = self.random.choice(&self.gone).cloned();
+        holder.filter(|_| self.random.u8(..5) > 0).or(gone).unwrap_or_else(|| self.token(0))
+    }
+
+    fn keep(&mut self) -> u64 {
+        if self.random.u8(..6) == 0 { self.random.u64(1..20) * 100 } else { 0 }
+    }
+
+    /// As a line sends it: its ticket again or a new one, with some of those behind it.
+    fn queueing(&mut self, client: usize) -> Batch {
+        let (mut batch, now) = (Batch { listens: true, ..Batch::default() }, self.model.now);
+        if let Some(own) = self.model.tickets.iter().find(|ticket| ticket.client == client) {
+            match self.random.u8(..4) {
+                0 => batch.releases.push(Release { token: own.ask.token.clone(), keep: ms(0) }),
+                _ => batch.asks.push(Ask { age: ms(now - own.arrival), ..own.ask.clone() }),
             }
-            Step::Resync { client } => {
-                let waiting = self.waiting(client);
-                waiting
-                    .iter()
-                    .skip(1)
-                    .step_by(2)
-                    .for_each(|gone| assert!(!self.memory.leave(gone.seat, None)));
-                let asks: Vec<_> =
-                    waiting.into_iter().step_by(2).map(|caller| caller.ask).collect();
-                self.exchange(client, &Batch { asks, is_complete: true, ..Batch::default() });
+        }
+        let mut limit = batch.asks.first().map(|first| first.terms.limit);
+        let limit = *limit.get_or_insert(*self.random.choice(self.limits).unwrap());
+        let more = self.random.usize(..(limit.0 as usize).min(12));
+        for _ in batch.asks.len()..=more {
+            let since = batch.asks.last().map_or(3000, |last| millis(last.age).max(100));
+            batch.asks.push(self.ask(client, limit, now - since));
+        }
+        let youngest = batch.asks[batch.asks.len() - 1].age;
+        batch.queue = Some(Queueing {
+            stamp: self.serials,
+            callers: batch.asks.len() + self.random.usize(..2),
+            barrier: self.random.bool().then_some(youngest / 2).map(|age| ms(millis(age))),
+            head_start: ms(if self.random.u8(..8) == 0 { 2000 } else { 0 }),
+        });
+        // A store need not notice that only the barrier has moved.
+        let former =
+            self.model.tickets.iter().find(|it| it.ask.token.text == batch.asks[0].token.text);
+        if let (Some(former), Some(queue)) = (former, &mut batch.queue) {
+            queue.barrier = (former.barrier < u64::MAX).then(|| ms(now - former.barrier));
+        }
+        batch
+    }
+
+    fn exchange(&mut self, client: usize, batch: &Batch) {
+        let (report, letters) =
+            (self.machine.exchange(client, batch), self.model.exchange(client, batch));
+        let expected = Report::of_letters(&letters, batch.holdings(), batch.asks.len()).unwrap();
+        assert_eq!((&report.were_held, &report.answers), (&expected.were_held, &expected.answers));
+        let is_served = self.machine.grants_tickets()
+            && self.model.holders.is_empty()
+            && !self.model.tickets.is_empty();
+        let rival = self.model.tickets.iter().find(|ticket| ticket.client != client);
+        let rival_age = rival.map_or(0, |rival| self.model.now - rival.arrival);
+        assert!(is_served || report.rival_age == ms(rival_age), "{:?}", report.rival_age);
+        assert!(is_served || report.holder.is_some() != self.model.holders.is_empty());
+    }
+
+    /// True if it must have woken the first ticket, should that fit.
+    fn step(&mut self) -> bool {
+        let client = self.random.usize(..CLIENTS.len());
+        let (token, keep) = (self.any_token(), self.keep());
+        let terms = Terms { ttl: ms(1000), limit: Limit::EXCLUSIVE, renewed: true };
+        let kind = self.random.u8(..40);
+        println!("at {}, step {kind} of client {client}, {}", self.model.now, token.text);
+        match kind {
+            0..14 => {
+                let batch = self.queueing(client);
+                println!("{batch}");
+                self.exchange(client, &batch);
+                return false;
             }
-            Step::Force => {
-                assert_eq!(
-                    self.agreed(|machine| machine.force()),
-                    !self.memory.force(None).is_empty()
+            14..19 => {
+                let mut batch =
+                    if self.random.bool() { self.queueing(client) } else { Batch::default() };
+                batch.releases.push(Release { token: token.clone(), keep: ms(keep) });
+                self.exchange(client, &batch);
+            }
+            19..25 => {
+                assert_eq!(self.machine.release(&token, keep), self.model.release(&token, keep))
+            }
+            25..27 => assert_eq!(self.machine.renew(&token, 900), self.model.renew(&token, 900)),
+            27..29 if self.model.holders.iter().all(|lease| lease.limit == Limit::EXCLUSIVE) => {
+                self.serials += 1;
+                let turn = format!("{},5,,{}:1:host:g", token::id(&token.text), self.serials);
+                self.exchange(
+                    client,
+                    &Batch { confirm: Some(Token::from_text(&turn)), ..Batch::default() },
                 );
-                self.beliefs.clear();
             }
-            Step::Pass { millis } => self.pass(millis, None),
-            Step::Die { client } => {
-                self.pass(0, None);
-                self.pass(900, Some(client));
-                self.pass(500, Some(client));
-                // Nothing dies in memory, so its waiters leave at the moment that the servers drop them.
-                for gone in self.waiting(client) {
-                    assert!(!self.memory.leave(gone.seat, None));
-                    self.callers[gone.ask.token.serial as usize].has_lapsed = true;
+            29..32 => {
+                let (token, limit) =
+                    (self.token(client), *self.random.choice(self.limits).unwrap());
+                let terms = Terms { limit, ..terms };
+                let batch = Batch::one_try(&token, terms);
+                if self.machine.try_lock(client, &token, terms) {
+                    assert_eq!(self.model.exchange(client, &batch), "g");
+                } else if limit == Limit::EXCLUSIVE {
+                    self.exchange(client, &batch);
+                } else {
+                    assert_eq!(self.model.exchange(client, &batch), "r");
                 }
-                self.pass(100, Some(client));
+                return false;
+            }
+            32..34 => {
+                let (heir, expiry) = (self.token(client), self.model.now + millis(terms.ttl));
+                let from =
+                    if self.model.find(&token).is_some() { token.clone() } else { token.kept() };
+                let moved =
+                    self.model.find(&from).map(|it| (it.token, it.expiry) = (heir.clone(), expiry));
+                for _ in 0..2 {
+                    assert_eq!(self.machine.transfer(&token, &heir, terms), moved.is_some());
+                }
+            }
+            34 => {
+                let only = self.random.bool().then_some(&*token.text);
+                let before = self.model.holders.len();
+                self.model
+                    .holders
+                    .retain(|lease| only.is_some_and(|only| *lease.token.text != *only));
+                assert_eq!(self.machine.force(only), self.model.holders.len() < before);
+            }
+            _ => {
+                self.model.now += self.random.u64(1..6) * 100;
+                self.model.expire();
+                self.machine.set_clock(self.model.now);
+                // Nothing happens on a server until a request comes.
+                assert!(!self.machine.force(Some("nobody")));
             }
         }
-        self.compare();
+        self.gone.push(token);
+        kind < 25
     }
 
-    /// The servers differ on a waiter's lone release from its own client, so that comes from another.
-    fn sender_of_release(&self, caller: usize, is_holder: bool) -> usize {
-        (self.callers[caller].client + usize::from(!is_holder)) % CLIENTS.len()
-    }
+    fn compare(&mut self, must_wake: bool) {
+        let (turn, woken) =
+            (self.model.serve(self.machine.grants_tickets()), self.machine.wake_ups());
+        assert!(
+            !must_wake || turn.is_none_or(|client| woken.contains(&client)),
+            "{turn:?} was not woken"
+        );
 
-    fn waiting(&mut self, client: usize) -> Vec<Caller> {
-        let now = self.now();
-        let waits = |caller: &&Caller| {
-            caller.client == client
-                && matches!(self.memory.look(caller.seat, now), Standing::Waits(_))
-        };
-        self.callers.iter().filter(waits).cloned().collect()
+        let info = self.machine.inspect().unwrap_or_else(LockInfo::free);
+        let lease =
+            |it: &Holder| (it.token().unwrap().into(), millis(it.time_left.unwrap()), it.limit);
+        let stored: BTreeSet<(String, _, _)> = info.holders.iter().map(lease).collect();
+        let Model { now, holders, tickets } = &self.model;
+        let expected =
+            holders.iter().map(|it| (it.token.text.to_string(), it.expiry - now, it.limit));
+        assert_eq!(stored, expected.collect());
+        let queue: Vec<_> = info.queue.iter().map(|waiter| waiter.0.token().unwrap()).collect();
+        assert_eq!(queue, Vec::from_iter(tickets.iter().map(|ticket| &*ticket.ask.token.text)));
+        assert_eq!(info.waiters, tickets.iter().map(|ticket| ticket.callers).sum());
+        assert!(holders.iter().all(|it| holders.len() <= it.limit.0 as usize), "too many holders");
+        assert_eq!(self.machine.is_stored(), !holders.is_empty() || !tickets.is_empty());
     }
+}
 
-    fn renew(&mut self, caller: usize, bulk: bool) {
-        let Caller { ask: Ask { token, terms, .. }, seat, .. } = self.callers[caller].clone();
-        let remark = (!bulk && caller.is_multiple_of(2)).then_some("5,a%20label,f");
-        let held = self.agreed(|machine| machine.renew(&token, terms, remark, bulk));
-        assert_eq!(self.memory.extend(seat, terms, self.now()), held);
-        if held {
-            self.believe(caller, millis(terms.ttl));
-        }
+/// From exclusive holders alone to many readers.
+fn walk(mut machine: Box<dyn Machine>, seed: u64) -> usize {
+    const KINDS: [&[Limit]; 4] = [
+        &[Limit(1)],
+        &[Limit(1), Limit(1), Limit(2), Limit(4), Limit::READ],
+        &[Limit::READ, Limit::READ, Limit::READ, Limit(1)],
+        &[Limit(9), Limit(9), Limit(9), Limit(30)],
+    ];
+    println!("seed {seed}");
+    let model = Model { now: 10_000, ..Model::default() };
+    machine.set_clock(model.now);
+    let (random, limits) = (Rng::with_seed(seed), KINDS[seed as usize % KINDS.len()]);
+    let (arrivals, gone) = (BTreeSet::new(), Vec::new());
+    let mut walk = Walk { machine, model, random, limits, serials: 0, arrivals, gone };
+    let mut most_holders = 0;
+    for _ in 0..400 {
+        let must_wake = walk.step();
+        walk.compare(must_wake);
+        most_holders = most_holders.max(walk.model.holders.len());
     }
-
-    fn believe(&mut self, caller: usize, span: u64) {
-        let until = self.beliefs.entry(caller).or_default();
-        *until = (*until).max(self.elapsed + span);
-    }
-
-    fn is_renewed(&self, caller: usize) -> bool {
-        self.callers[caller].ask.terms.renewed && !self.callers[caller].is_kept
-    }
-
-    fn pass(&mut self, millis: u64, silent: Option<usize>) {
-        let is_due = |(caller, until): (&usize, &u64)| {
-            (self.is_renewed(*caller) && *until <= self.elapsed + millis).then_some(*caller)
-        };
-        let due: Vec<usize> = self.beliefs.iter().filter_map(is_due).collect();
-        due.into_iter().for_each(|caller| self.renew(caller, false));
-        self.elapsed += millis;
-        self.machines.iter_mut().for_each(|machine| machine.set_clock(self.elapsed));
-        for client in (0..CLIENTS.len()).filter(|client| Some(*client) != silent) {
-            self.exchange(client, &Batch::default());
-        }
-        self.catch_up();
-    }
-
-    /// Delivers the wake-ups on every side.
-    fn catch_up(&mut self) {
-        let now = self.now();
-        self.memory.advance(now);
-        for caller in &self.callers {
-            self.memory.look(caller.seat, now);
-        }
-        let wake_ups = self.agreed(|machine| machine.wake_ups());
-        self.beliefs.extend(wake_ups);
-        self.beliefs.retain(|_, until| *until > self.elapsed);
-    }
-
-    fn compare(&mut self) {
-        self.catch_up();
-        let stored = self.agreed(|machine| machine.snapshot());
-        let leases: BTreeMap<_, _> =
-            stored.holders.iter().map(|(caller, left, _)| (*caller, self.elapsed + left)).collect();
-        let info = LockInfo {
-            holders: self.memory.holders(self.now()).collect(),
-            waiters: self.memory.waiters(),
-            queue: self.memory.queue().take(100).collect(),
-            ..LockInfo::free()
-        };
-        let in_memory = Snapshot::of(&info, !info.holders.is_empty());
-        let view = |snapshot: Snapshot| {
-            let timeless = |(caller, left, limit)| {
-                (caller, if self.is_renewed(caller) { 0 } else { left }, limit)
-            };
-            Snapshot { holders: snapshot.holders.into_iter().map(timeless).collect(), ..snapshot }
-        };
-        assert_eq!(view(stored), view(in_memory), "the servers (left) and memory differ");
-        assert_eq!(self.beliefs, leases, "a holder was not told, or a lease outlived its key");
-        let is_tolerated =
-            |caller: &usize| leases.len() <= self.callers[*caller].ask.terms.limit.0 as usize;
-        assert!(leases.keys().all(is_tolerated), "too many holders");
-    }
+    most_holders
 }
 
 #[test]
-fn memory_lua_and_sql_agree_and_exclude() {
-    let redis = lockattr_tests::Server::start();
-    #[cfg(feature = "postgres")]
-    let postgres = lockattr_tests::Postgres::start();
-    #[cfg(feature = "postgres")]
-    Sql::install(&postgres);
-    let (mut longest_queue, mut most_holders) = (0, 0);
-    // A step costs several times as much with the SQL, so by default it joins one seed for each rate of arrivals.
-    let sql_seeds = std::env::var("LOCKATTR_SQL_SEEDS").map_or(4, |count| count.parse().unwrap());
-    for seed in 0..sql_seeds.max(24) {
-        let (mut random, key) = (fastrand::Rng::with_seed(seed), format!("key{seed}"));
-        let mut model = Model::new(vec![Box::new(Lua::new(&redis, &key))]);
-        #[cfg(feature = "postgres")]
-        if seed < sql_seeds {
-            model.machines.push(Box::new(Sql::new(&postgres, &key)));
-        }
-        // From mostly free to a queue long enough to be compacted, and holders enough to be spread.
-        let (arrivals, is_shared) = (10 + 20 * (seed % 4), seed % 3 == 2);
-        let limits: &[Limit] = if is_shared {
-            &[Limit::READ, Limit::READ, Limit(90), Limit(70)]
-        } else {
-            &[Limit(1), Limit(1), Limit(2), Limit(4), Limit::READ, Limit::READ]
-        };
-        let mut history = vec![Step::Force];
-        model.new_caller(&mut random, limits);
-        for _ in 0..500 {
-            let recent = random.usize(model.callers.len().saturating_sub(20)..model.callers.len());
-            let holder = random.choice(model.beliefs.keys().copied()).unwrap_or(recent);
-            let (caller, client) =
-                (if random.u8(..3) == 0 { recent } else { holder }, random.usize(..CLIENTS.len()));
-            let step = match random.u64(..61 + arrivals) {
-                0..24 => Step::Release { caller, verb: random.u8(..3) },
-                24..26 => Step::Keep { caller, millis: random.u64(1..40) * 100 },
-                26..28 => Step::Transfer { caller },
-                28..32 => Step::Renew { caller, bulk: random.bool() },
-                // Spread holders are removed up to 250 ms late, which memory does not do.
-                32..44 if is_shared => Step::Pass { millis: random.u64(0..5) / 4 * 300 },
-                32..44 => Step::Pass { millis: random.u64(0..10) * 100 },
-                44..58 => history[random.usize(history.len().saturating_sub(10)..history.len())],
-                58 if !is_shared || random.u8(..4) == 0 => Step::Force,
-                59 if !is_shared => Step::Die { client },
-                60 => Step::Resync { client },
-                _ if random.u8(..if model.beliefs.is_empty() { 2 } else { 20 }) == 0 => {
-                    Step::Seize { caller: model.new_caller(&mut random, limits) }
-                }
-                _ => Step::Acquire {
-                    caller: model.new_caller(&mut random, limits),
-                    waits: random.u8(..5) > 0,
-                },
-            };
-            // A token that is seized with is new, so it repeats as an ordinary attempt.
-            history.push(match step {
-                Step::Seize { caller } => Step::Acquire { caller, waits: false },
-                step => step,
-            });
-            println!("seed {seed}: {step:?}");
-            model.apply(step);
-            longest_queue = longest_queue.max(model.memory.waiters());
-            most_holders = most_holders.max(model.beliefs.len());
-        }
-    }
-    assert!(longest_queue > 60 && most_holders > 60, "{longest_queue} {most_holders}");
+fn the_script_keeps_the_rules() {
+    let server = lockattr_tests::Server::start();
+    let lua = |seed: u64| Box::new(Lua::new(&server, &format!("key{seed}"), seed % 8 < 4));
+    assert!((0..24).map(|seed| walk(lua(seed), seed)).max() > Some(30));
 }
 
-/// Neither is unsound, but the random steps must keep clear of them.
+#[test]
+fn tickets_with_one_arrival_do_not_block_each_other() {
+    let server = lockattr_tests::Server::start();
+    let mut lua = Lua::new(&server, "key", false);
+    let terms = Terms { ttl: ms(9000), limit: Limit::EXCLUSIVE, renewed: true };
+    let token =
+        |client: usize| Token::from_text(&format!("lockattr2:{}:1,5:1:h:f", CLIENTS[client]));
+    let ask = |lua: &mut Lua, client| {
+        let queue = Some(Queueing { stamp: 1, callers: 1, barrier: None, head_start: ms(0) });
+        lua.exchange(client, &Batch { queue, ..Batch::one_try(&token(client), terms) }).answers[0]
+    };
+    assert_eq!(
+        [0, 1, 2].map(|client| ask(&mut lua, client)),
+        [Answer::Granted, Answer::Queued, Answer::Queued]
+    );
+    assert!(lua.release(&token(0), 0));
+    assert_eq!(ask(&mut lua, 1), Answer::Granted);
+}
+
 #[cfg(feature = "postgres")]
 #[test]
-fn the_script_and_the_sql_have_two_known_differences() {
-    let (redis, postgres) = (lockattr_tests::Server::start(), lockattr_tests::Postgres::start());
-    Sql::install(&postgres);
-    let terms = Terms { ttl: Duration::from_secs(9), limit: Limit::EXCLUSIVE, renewed: false };
-    let token = |client: usize| {
-        Token::from_text(&format!("lockattr1:{}:{client}:1:host:", CLIENTS[client]))
-    };
-    let queues = |machine: &mut dyn Machine| {
-        // Client 1 is silent for longer than a place lasts, and asks again after client 2 has.
-        for (elapsed, client) in [(0, 0), (0, 1), (1000, 2), (2000, 2), (2000, 1)] {
-            machine.set_clock(elapsed);
-            let asks = vec![Ask { token: token(client), terms, waits: true }];
-            machine.exchange(client, &Batch { asks, ..Batch::default() });
-        }
-        let after_a_lapse = machine.snapshot().queue;
-        // Only a holder's release is meant to go by this request.
-        assert!(!machine.release(2, &token(2), 0, false));
-        (after_a_lapse, machine.snapshot().queue)
-    };
-    // The script sends a lapsed waiter to the back. The SQL gives it its place, if that row is still there.
-    // The script ignores a lone release of a waiter's token. The SQL takes it for a departure.
-    assert_eq!(queues(&mut Lua::new(&redis, "k")), (vec![2, 1], vec![2, 1]));
-    assert_eq!(queues(&mut Sql::new(&postgres, "k")), (vec![1, 2], vec![1]));
+fn the_sql_keeps_the_rules() {
+    let server = lockattr_tests::Postgres::start();
+    Sql::install(&server);
+    let seeds = std::env::var("LOCKATTR_SQL_SEEDS").map_or(4, |count| count.parse().unwrap());
+    let sql = |seed: u64| Box::new(Sql::new(&server, &format!("key{seed}")));
+    assert!((0..seeds).map(|seed| walk(sql(seed), seed)).max() > Some(8));
 }

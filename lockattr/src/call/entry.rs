@@ -59,7 +59,7 @@ impl Entry {
     }
 
     pub(crate) fn holding(keeper: Keeper, lease: Lease) -> Self {
-        let frame = Frame::new(Frame::current(), Some(lease.clone()), Vec::new());
+        let frame = Frame::new(Frame::current(), Some(lease.clone()), Vec::new(), None);
         let (on_loss, delay) = (keeper.hold().on_loss, Delay::new(keeper.hold().lock_delay));
         Self(Some(Locked { lease, frame, keeper: Some(keeper), delay, cooldown_ms: 0, on_loss }))
     }
@@ -106,7 +106,7 @@ impl Locked {
         };
         let (keeper, own) =
             if request.keys.is_empty() { None } else { Some(acquire(request).await?) }.unzip();
-        let frame = Frame::new(parent, own.clone(), shares);
+        let frame = Frame::new(parent, own.clone(), shares, Some(request.arrived));
         let leases = frame.inherited().map(|(_, lease)| lease.clone()).chain(own);
         let mut lease = leases
             .reduce(Lease::joined)

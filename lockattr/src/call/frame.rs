@@ -1,6 +1,7 @@
 //! The call tree. While a locked body is being polled, its frame is the current one.
 
 use std::collections::HashMap;
+use std::ops::Range;
 use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Duration;
 
@@ -18,11 +19,17 @@ tokio::task_local! {
     static CURRENT: (Arc<Frame>, Option<task::Id>);
 }
 
+/// A call that a body makes this soon after its start counts as arriving with that body's call. It then goes
+/// first at its own key, and does not keep its caller's idle. A body that runs for long gets no such lead.
+const SOON: Duration = Duration::from_secs(1);
+
 /// One locked call.
 pub(super) struct Frame {
     parent: Option<Arc<Frame>>,
     /// Over the keys that it took itself.
     pub(super) own: Option<Lease>,
+    /// When its call arrived, and when its body started. A guard's frame has none.
+    times: Option<Range<Instant>>,
     pub(super) gates: OnceLock<Box<Gates>>,
     /// At the keys that it inherits, in key order.
     pub(super) shares: Box<[Arc<Share>]>,
@@ -58,13 +65,21 @@ impl Frame {
         parent: Option<Arc<Self>>,
         own: Option<Lease>,
         shares: Vec<Arc<Share>>,
+        arrived: Option<Instant>,
     ) -> Arc<Self> {
-        Arc::new(Self { parent, own, gates: OnceLock::new(), shares: shares.into() })
+        let times = arrived.map(|arrived| arrived..Instant::now());
+        Arc::new(Self { parent, own, times, gates: OnceLock::new(), shares: shares.into() })
     }
 
     /// For a call with `when = false`. It has no key, but the calls in its body are nested.
     pub(super) fn unlocked() -> Arc<Self> {
-        Self::new(Self::current(), None, Vec::new())
+        Self::new(Self::current(), None, Vec::new(), None)
+    }
+
+    /// When a call that its body makes `now` counts as having arrived.
+    pub(super) fn arrival_of_nested(&self, now: Instant) -> Instant {
+        let times = self.chain().find_map(|frame| frame.times.as_ref());
+        times.filter(|times| now < times.end + SOON).map_or(now, |times| times.start)
     }
 
     pub(super) fn scope<T>(self: &Arc<Self>, poll: impl FnOnce() -> T) -> T {

@@ -1,7 +1,6 @@
 //! What the calls that want the same segments share: one bid on each segment, and one survey.
 //!
-//! The first call in line polls the bids, and takes the next grant. No call holds anything across an
-//! await, so one whose future is no longer polled is simply passed over.
+//! The first call in line polls the bids, and takes the next grant.
 
 use std::collections::BTreeMap;
 use std::future::poll_fn;
@@ -15,7 +14,6 @@ use futures_util::future::{BoxFuture, OptionFuture, WeakShared, try_join_all};
 use futures_util::stream::{FuturesUnordered, StreamExt};
 use tokio::time::{Instant, sleep_until};
 
-use super::gate::{LOOK_AGAIN, UNPOLLED};
 use crate::backend::{Backend, Grant, Pending, retry};
 use crate::env;
 use crate::types::error::Result;
@@ -48,8 +46,8 @@ pub(super) struct Races {
 pub(super) struct Race {
     name: Name,
     open: Arc<Table>,
-    /// By arrival, each with when it was last polled.
-    line: Mutex<BTreeMap<usize, (Instant, Waker)>>,
+    /// By arrival.
+    line: Mutex<BTreeMap<usize, Waker>>,
     arrivals: AtomicUsize,
     /// `None` while a call polls them, which runs subscribers and so must hold no mutex.
     bids: Mutex<Option<Bids>>,
@@ -64,7 +62,10 @@ struct Bids {
 }
 
 /// A call's entry in the line, removed on drop.
-struct Entrant<'a>(&'a Race, usize);
+struct Entrant {
+    race: Arc<Race>,
+    number: usize,
+}
 
 impl Races {
     pub(super) fn new() -> Self {
@@ -78,7 +79,7 @@ impl Races {
 
     pub(super) fn has_waiters(&self, name: &Name) -> bool {
         let race = locked(&self.open).get(name).and_then(Weak::upgrade);
-        race.is_some_and(|race| race.first(Instant::now()).is_some())
+        race.is_some_and(|race| !locked(&race.line).is_empty())
     }
 
     pub(super) fn join(&self, name: Name, idle: impl Iterator<Item = usize>) -> Arc<Race> {
@@ -102,53 +103,50 @@ impl Races {
 }
 
 impl Race {
+    /// A call's number in the line.
+    pub(super) fn arrive(&self) -> usize {
+        self.arrivals.fetch_add(1, SeqCst)
+    }
+
     /// The next bid to end, once it is this call's turn. The call has a bid of its own on `own`.
-    pub(super) async fn next(&self, own: usize, bid: impl Fn(usize) -> Pending<Grant>) -> Ended {
-        let entrant = Entrant(self, self.arrivals.fetch_add(1, SeqCst));
-        let (mut timer, mut widens) = (Box::pin(sleep_until(Instant::now())), Instant::now());
-        env::shielded(poll_fn(|cx| {
-            let now = Instant::now();
-            let mut next_look = now + LOOK_AGAIN;
-            let entry = (now, cx.waker().clone());
-            let _former = locked(&self.line).insert(entrant.1, entry);
-            if self.first(now) == Some(entrant.1) {
-                let Some(mut bids) = locked(&self.bids).take() else {
-                    // A call that was first until a moment ago is polling them.
-                    cx.waker().wake_by_ref();
-                    return Poll::Pending;
-                };
-                if widens <= now {
-                    bids.widen(own, &bid);
-                    widens = now + WIDEN;
-                }
-                if bids.idle.iter().any(|index| *index != own) {
-                    next_look = widens;
-                }
-                let ended = bids.poll(cx);
-                *locked(&self.bids) = Some(bids);
-                if ended.is_ready() {
-                    return ended;
-                }
+    pub(super) async fn next(
+        self: Arc<Self>,
+        number: usize,
+        own: usize,
+        bid: impl Fn(usize) -> Pending<Grant>,
+    ) -> Ended {
+        let _entrant = Entrant { race: self.clone(), number };
+        let mut widens = Box::pin(sleep_until(Instant::now()));
+        poll_fn(|cx| {
+            if !self.is_first(number, cx.waker()) {
+                return Poll::Pending;
             }
-            timer.as_mut().reset(next_look);
-            if timer.poll_unpin(cx).is_ready() {
+            let Some(mut bids) = locked(&self.bids).take() else {
+                // A call that was first until a moment ago is polling them.
+                cx.waker().wake_by_ref();
+                return Poll::Pending;
+            };
+            let now = Instant::now();
+            if widens.deadline() <= now {
+                bids.widen(own, &bid);
+                widens.as_mut().reset(now + WIDEN);
+            }
+            let has_more = bids.idle.iter().any(|index| *index != own);
+            if has_more && widens.poll_unpin(cx).is_ready() {
                 cx.waker().wake_by_ref();
             }
-            Poll::Pending
-        }))
+            let ended = bids.poll(cx);
+            *locked(&self.bids) = Some(bids);
+            ended
+        })
         .await
     }
 
-    /// The first call in line that is still polled. Those before it leave, until their next poll.
-    fn first(&self, now: Instant) -> Option<usize> {
+    /// Joins the line, or stays in it.
+    fn is_first(&self, number: usize, waker: &Waker) -> bool {
         let mut line = locked(&self.line);
-        loop {
-            let first = line.first_entry()?;
-            if now < first.get().0 + UNPOLLED {
-                return Some(*first.key());
-            }
-            first.remove();
-        }
+        line.insert(number, waker.clone());
+        line.keys().next() == Some(&number)
     }
 
     /// Calls that arrive while one survey is under way share the next.
@@ -197,13 +195,13 @@ impl Bids {
     }
 }
 
-impl Drop for Entrant<'_> {
+impl Drop for Entrant {
     fn drop(&mut self) {
-        let mut line = locked(&self.0.line);
-        let own = line.remove(&self.1);
-        let next = line.first_key_value().filter(|(next, _)| **next > self.1);
-        let next = next.map(|(_, (_, waker))| waker.clone());
-        drop((line, own));
+        let mut line = locked(&self.race.line);
+        line.remove(&self.number);
+        let next = line.first_key_value().filter(|(next, _)| **next > self.number);
+        let next = next.map(|(_, waker)| waker.clone());
+        drop(line);
         next.into_iter().for_each(Waker::wake);
     }
 }

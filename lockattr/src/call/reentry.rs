@@ -144,7 +144,8 @@ impl Share {
             .collect();
         let mut visits = Vec::new();
         for (gate, caller) in gates {
-            let Some(visit) = timeout_at(deadline, gate.enter(reads, caller)).await else {
+            let entering = gate.enter(reads, caller, request.core.backend().roll_call());
+            let Some(visit) = timeout_at(deadline, entering).await else {
                 let cause = "held by another call inside the same holder";
                 return Err(LockError::new(ErrorKind::Busy, cause).for_key(lease.key()));
             };

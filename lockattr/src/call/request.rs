@@ -6,7 +6,7 @@ use std::time::Duration;
 use tokio::time::Instant;
 
 use super::Core;
-use super::in_call_tree;
+use super::frame::{Frame, in_call_tree};
 use crate::backend::Bid;
 use crate::env;
 use crate::lease::{Keeper, Lease};
@@ -24,7 +24,7 @@ pub(crate) const MAX_KEYS: usize = 10_000;
 /// The margin for drift takes a fifth of such a lease already.
 const MIN_TTL: Duration = Duration::from_millis(10);
 
-/// Polls only stand in for lost wake-ups. At this rate they cost little, and a user hardly notices one.
+/// Only a client that gets no wake-ups polls. At this rate that costs little, and a user hardly notices the delay.
 const DEFAULT_RETRY: Duration = Duration::from_millis(100);
 
 #[derive(Clone)]
@@ -54,6 +54,10 @@ pub(crate) struct Request {
     pub(super) segments: Vec<u32>,
     pub(super) label: Label,
     pub(super) began: Instant,
+    /// Its position among the callers of each of its keys.
+    pub(super) arrived: Instant,
+    /// A call above it holds a key.
+    is_nested: bool,
     pub(super) wait: Wait,
     pub(super) retry: Duration,
     pub(super) cooldown: Duration,
@@ -99,6 +103,8 @@ impl Request {
             terms,
             site,
             began,
+            arrived: self.arrived,
+            holds_a_key: self.is_nested,
             wait,
             deadline: wait.deadline(),
             retry,
@@ -188,12 +194,17 @@ impl Options {
             && segments.is_empty();
         let (label, retry, cooldown) = (self.label.clone(), self.retry, self.cooldown);
         let is_reentrant = self.reentrant.unwrap_or(true);
+        let caller = Frame::current();
+        let arrived = caller.as_ref().map_or(began, |caller| caller.arrival_of_nested(began));
+        let is_nested = caller.is_some_and(|caller| caller.leases().next().is_some());
         Ok(move |core| Request {
             core,
             keys,
             segments,
             label,
             began,
+            arrived,
+            is_nested,
             wait,
             retry,
             cooldown,

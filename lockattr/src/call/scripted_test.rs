@@ -11,7 +11,7 @@ use tokio::time::{Instant, sleep};
 use super::{Core, Defaults, Options, Request};
 use crate::backend::{
     Abandoned, Backend, Bid, Boards, Claim, Description, Fence, Grant, Pending, Queries,
-    ReleaseOptions, Settings, in_memory,
+    ReleaseOptions, RollCall, Settings, in_memory,
 };
 use crate::env;
 use crate::types::error::{ErrorKind, LockError, Result};
@@ -144,6 +144,10 @@ impl Backend for Scripted {
 
     fn deadline(&self, from: Instant, terms: Terms) -> Option<Instant> {
         Some(from + terms.ttl)
+    }
+
+    fn roll_call(&self) -> &Arc<RollCall> {
+        self.locks.roll_call()
     }
 
     fn io_timeout(&self) -> Option<Duration> {

@@ -7,12 +7,14 @@
 //!
 //! A call that will not wait looks at the rest of the segments all at once, and tries the free ones.
 
+use std::sync::Arc;
+
 use futures_util::future::BoxFuture;
 use tokio::time::Instant;
 
 use super::race::Race;
 use super::request::Request;
-use crate::backend::{Bid, Grant};
+use crate::backend::{Bid, Grant, Pending};
 use crate::types::error::{ErrorKind, LockError, Result};
 use crate::types::options::{Terms, Wait};
 use crate::types::time::timeout_at;
@@ -82,6 +84,18 @@ impl Search<'_> {
         request.core.backend().clone().acquire(Bid { wait, deadline, delayed_by, ..bid })
     }
 
+    /// Places the race's bids, which outlast this call.
+    fn bidder(&self) -> impl Fn(usize) -> Pending<Grant> + use<> {
+        let (core, keys) = (self.request.core.clone(), self.request.keys.clone());
+        let model = self.request.bid(&keys[0], self.request.token(), self.terms);
+        move |index| {
+            let token = core.mint.token(model.site.function, &model.label);
+            let key = keys[index].clone();
+            let bid = Bid { key, token, wait: Wait::Forever, deadline: None, ..model.clone() };
+            core.backend().clone().acquire(bid)
+        }
+    }
+
     async fn try_each(&mut self, indices: impl Iterator<Item = usize>) -> Result<Option<Taken>> {
         for index in indices {
             let error = match self.bid(index, Wait::Never, self.deadline).await {
@@ -101,11 +115,20 @@ impl Search<'_> {
     }
 
     /// Waits in the race, and for the segment `own` with a bid that ends with the call's `wait`.
-    async fn wait(&self, race: &Race, own: usize) -> Result<Taken> {
+    async fn wait(&self, race: &Arc<Race>, own: usize) -> Result<Taken> {
+        let (number, roll_call) = (race.arrive(), self.request.core.backend().roll_call());
+        let next_of_race = || async move {
+            loop {
+                let next = race.clone().next(number, own, self.bidder());
+                if let Some(ended) = roll_call.attend(Box::pin(next)).await {
+                    return ended;
+                }
+            }
+        };
         loop {
             let (index, grant) = tokio::select! {
                 biased;
-                ended = race.next(own, |index| self.bid(index, Wait::Forever, None)) => ended,
+                ended = next_of_race() => ended,
                 grant = self.bid(own, self.request.wait, self.deadline) => (own, grant),
             };
             let grant = grant.map_err(|error| self.name(error, index))?;

@@ -112,7 +112,7 @@ impl Progress<'_> {
 
     fn bid(&self, key: &Key, wait: Wait) -> Pending<Grant> {
         let bid = self.request.bid(key, self.token.clone(), self.taken.keeper.hold().terms());
-        let bid = Bid { wait, delayed_by: self.delayed_by.clone(), ..bid };
+        let bid = Bid { wait, holds_a_key: true, delayed_by: self.delayed_by.clone(), ..bid };
         self.request.core.backend().clone().acquire(bid)
     }
 

@@ -63,12 +63,12 @@ pub(crate) fn report(emit: impl FnOnce() + Send + 'static) {
     }
 }
 
-/// Safe on any thread, and under any of our mutexes.
+/// Wakes a user's future from any thread. The caller must hold none of our mutexes.
 pub(crate) fn wake(waker: Waker) {
-    if is_task(&waker) {
-        waker.wake();
-    } else {
+    if system::is_background() && !is_task(&waker) {
         WAKE_UPS.get().run("lockattr-wake", move || waker.wake());
+    } else {
+        contain(|| waker.wake());
     }
 }
 
@@ -81,11 +81,7 @@ struct Shield(Waker);
 
 impl Wake for Shield {
     fn wake(self: Arc<Self>) {
-        if system::is_background() {
-            WAKE_UPS.get().run("lockattr-wake", move || self.0.wake_by_ref());
-        } else {
-            contain(|| self.0.wake_by_ref());
-        }
+        wake(self.0.clone());
     }
 }
 

@@ -253,8 +253,9 @@ impl State {
             let kept = self.kept.as_ref().and_then(|kept| kept.get(&index).copied());
             let keep_until = min_hold.max(kept).filter(|until| now < *until);
             // A handle may name its token, even if no time is left to keep it.
-            let is_intact = is_intact && kept.is_none();
-            Some((slot.claim.take()?, ReleaseOptions { keep_until, is_intact }))
+            let is_passable = is_intact && kept.is_none() && keep_until.is_none();
+            let passable_until = slot.until.filter(|_| is_passable);
+            Some((slot.claim.take()?, ReleaseOptions { keep_until, passable_until }))
         };
         Ending { claims: self.slots.iter_mut().enumerate().filter_map(part).collect(), was_running }
     }

@@ -136,12 +136,12 @@ fn max_hold_releases_only_where_no_body_runs() {
 fn each_key_is_kept_for_the_longest_that_was_asked() {
     let partings = |mut state: State, now| -> Vec<_> {
         let claims = state.end(now).claims.into_iter();
-        claims.map(|(_, options)| (options.keep_until, options.is_intact)).collect()
+        claims.map(|(_, options)| (options.keep_until, options.passable_until.is_some())).collect()
     };
     let (mut state, at) = started(Policy { min_hold: secs(5), ..PLAIN }, &[30, 30, 30]);
     [9, 7].into_iter().for_each(|until| state.keep(Some(1), at(until)));
     state.keep(Some(2), at(2));
-    let kept = [(Some(at(5)), true), (Some(at(9)), false), (Some(at(5)), false)];
+    let kept = [(Some(at(5)), false), (Some(at(9)), false), (Some(at(5)), false)];
     assert_eq!(partings(state, at(1)), kept);
 
     let (state, at) = started(Policy { min_hold: secs(5), ..PLAIN }, &[30]);

@@ -66,18 +66,13 @@ impl Watch {
             let next = Instant::now() + INTERVAL - Duration::from_millis(env::unix_millis() % BEAT);
             match &mut self.last {
                 Some((None, due)) if holders.is_empty() => *due = next,
-                Some((Some(last), due)) if holders.iter().any(|new| is_same(new, last)) => {
+                Some((Some(last), due)) if holders.iter().any(|new| new.token == last.token) => {
                     *due = next;
                 }
                 last => return Ok(last.insert((holders.into_iter().next(), next)).0.clone()),
             }
         }
     }
-}
-
-/// A holder that has inherited another caller's place in the queue corrects its label soon after the grant.
-fn is_same(a: &Holder, b: &Holder) -> bool {
-    (a.token(), a.label()) == (b.token(), b.label())
 }
 
 impl fmt::Debug for Watch {

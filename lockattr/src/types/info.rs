@@ -3,8 +3,8 @@
 use std::fmt;
 use std::time::Duration;
 
-use super::terms::{Limit, Terms};
-use super::token::{self, Stamp, Token};
+use super::terms::Limit;
+use super::token;
 
 /// How many waiters a snapshot names: more than an operator reads, and few enough for a cheap request.
 pub(crate) const QUEUE_SHOWN: usize = 100;
@@ -41,13 +41,13 @@ impl LockInfo {
         self.holders.iter().filter_map(Holder::time_left).max()
     }
 
-    /// The length of the queue, with the callers that this client keeps behind it. A quorum and Redisson's format keep none.
+    /// How many calls wait for it, as their clients last reported. A quorum and Redisson's format count none.
     #[must_use]
     pub fn waiters(&self) -> usize {
         self.waiters
     }
 
-    /// The first 100 in the server's queue, in order.
+    /// The first waiter of each client, in order, and at most 100. In memory it has the first 100 waiters.
     #[must_use]
     pub fn queue(&self) -> &[Waiter] {
         &self.queue
@@ -63,7 +63,6 @@ pub struct Holder {
     pub(crate) held_for: Option<Duration>,
     pub(crate) has_ended: bool,
     label: Option<String>,
-    function: Option<String>,
 }
 
 impl Holder {
@@ -89,17 +88,17 @@ impl Holder {
     /// The path of the annotated function, where the attribute took the lock.
     #[must_use]
     pub fn function(&self) -> Option<&str> {
-        self.function.as_deref().filter(|function| !function.is_empty())
+        self.origin().map(|origin| origin.function).filter(|function| !function.is_empty())
     }
 
     /// The call's `label`, if it gave one.
     #[must_use]
     pub fn label(&self) -> Option<&str> {
-        self.label.as_deref().filter(|label| !label.is_empty())
+        self.label.as_deref()
     }
 
     /// How long it has held the key. It can be off by as much as its host's clock is from this
-    /// one's. `None` where it is unknown, as for an older release or another library.
+    /// one's. `None` where it is unknown, as for another library.
     #[must_use]
     pub fn held_for(&self) -> Option<Duration> {
         self.held_for
@@ -125,47 +124,24 @@ impl Holder {
         (self.limit != Limit::READ).then_some(self.limit.0)
     }
 
-    /// One that has just been granted its key.
-    pub(crate) fn of(token: &Token, terms: Terms) -> Self {
-        Self::new(Some(&token.text), Some(terms.ttl), terms.limit)
-    }
-
     pub(crate) fn new(token: Option<&str>, time_left: Option<Duration>, limit: Limit) -> Self {
         let origin = token.and_then(token::origin);
-        let has_ended = origin.as_ref().is_some_and(|origin| origin.is_kept);
-        let (label, function) =
-            origin.map(|origin| (origin.label(), origin.function.into())).unzip();
         Self {
             token: token.map(str::to_owned),
             time_left,
             limit,
             held_for: None,
-            has_ended,
-            label: label.flatten(),
-            function,
+            has_ended: origin.as_ref().is_some_and(|origin| origin.is_kept),
+            label: origin.and_then(|origin| origin.label()),
         }
     }
 
-    /// As a server reports it at the Unix time `now`: its token, then a space and its remark if it has one.
-    pub(crate) fn reported(
-        text: &str,
-        time_left: Option<Duration>,
-        limit: Limit,
-        now: u64,
-    ) -> Self {
-        let (token, remark) = text.split_once(' ').unwrap_or((text, ""));
-        let mut holder = Self::new(Some(token).filter(|token| !token.is_empty()), time_left, limit);
-        if let [held_for, label, function] = remark.split(',').collect::<Vec<_>>()[..] {
-            (holder.label, holder.function) =
-                (Some(token::unescape(label)), Some(token::unescape(function)));
-            holder.held_for = held_for.parse().ok().map(Duration::from_millis);
-        } else {
-            holder.held_for = holder.origin().and_then(|origin| match origin.stamp? {
-                Stamp::Since(since) => Some(Duration::from_millis(now.saturating_sub(since))),
-                Stamp::Queued(ttl) => Some(ttl.saturating_sub(time_left?)),
-            });
-        }
-        holder
+    /// Adds how long it has held its key. Unless the server has `counted` that, its token tells,
+    /// beside the Unix time `now`.
+    pub(crate) fn timed(self, counted: Option<Duration>, now: u64) -> Self {
+        let since = self.origin().and_then(|origin| origin.since);
+        let by_token = since.map(|since| Duration::from_millis(now.saturating_sub(since)));
+        Self { held_for: counted.or(by_token), ..self }
     }
 
     /// As it would be reported `age` later, if nothing had changed.
@@ -177,6 +153,11 @@ impl Holder {
     /// It has no owner and no expiry, so it will never come free.
     pub(crate) fn is_data(&self) -> bool {
         self.token.is_none() && self.time_left.is_none()
+    }
+
+    /// What stays the same while its client hands the key from turn to turn.
+    pub(crate) fn id(&self) -> Option<&str> {
+        self.token().map(token::id)
     }
 
     pub(crate) fn origin(&self) -> Option<token::Origin<'_>> {

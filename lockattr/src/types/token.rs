@@ -1,21 +1,22 @@
-//! Owner tokens: `lockattr1:<client>:<serial>,<stamp>[,<label>]:<process>:<host>:<function>`.
+//! Owner tokens: `lockattr2:<client>:<serial>,<since>[,<label>[,<turn>]]:<process>:<host>:<function>`.
 //!
-//! A token is unique through its client and serial. The rest tells rivals who holds the lock, and
-//! since when. An older release's has no stamp.
+//! The part before the first comma is the token's *id*, by which a server knows an owner. The rest tells
+//! rivals who holds the lock, and since when. The turns that pass a key on within a client share one id.
 
 use std::fmt::{self, Write};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::time::Duration;
 
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_decode_str, utf8_percent_encode};
 
 use super::Draft;
-use super::time::millis;
 
-const MARKER: &str = "lockattr1:";
+const MARKER: &str = "lockattr2:";
 
-/// The queue's format needs tokens without spaces, and no longer than this.
+/// Handles and locks from Redis format 1 have tokens with this marker.
+const FORMAT_1: &str = "lockattr1:";
+
+/// It bounds the size of a request that names many tokens.
 const MAX_BYTES: usize = 398;
 
 /// It has room for a UUID and a word. Escaped, it still leaves half of a token to the other fields.
@@ -31,15 +32,6 @@ pub(crate) struct Token {
 
 /// A user's words for one call.
 pub(crate) type Label = Option<Arc<str>>;
-
-/// What tells how long a token has held its key.
-#[derive(Clone, Copy, PartialEq)]
-pub(crate) enum Stamp {
-    /// It was granted at once, at this many ms of the Unix time.
-    Since(u64),
-    /// It was made for a queue. What is gone of this `ttl` tells, until a remark does.
-    Queued(Duration),
-}
 
 /// Who a client is.
 pub(crate) struct Identity {
@@ -75,21 +67,29 @@ impl Mint {
         &self.client
     }
 
-    /// For an attempt that is made now.
     pub(crate) fn token(&self, function: &str, label: &Label) -> Token {
-        self.stamped(format_args!("{}", (self.clock)()), function, label)
+        self.describe(self.next.fetch_add(1, Ordering::Relaxed), 1, function, label)
     }
 
-    pub(crate) fn token_to_queue(&self, ttl: Duration, function: &str, label: &Label) -> Token {
-        self.stamped(format_args!("+{}", millis(ttl)), function, label)
+    /// A token with the id of `first`, for a later turn with its key.
+    pub(crate) fn for_turn(
+        &self,
+        first: &Token,
+        turn: u64,
+        function: &str,
+        label: &Label,
+    ) -> Token {
+        self.describe(first.serial, turn, function, label)
     }
 
-    fn stamped(&self, stamp: fmt::Arguments<'_>, function: &str, label: &Label) -> Token {
-        let serial = self.next.fetch_add(1, Ordering::Relaxed);
+    fn describe(&self, serial: u64, turn: u64, function: &str, label: &Label) -> Token {
         let mut text = Draft::default();
-        let _ = write!(text, "{MARKER}{}:{serial},{stamp}", self.client);
-        if let Some(label) = label {
-            let _ = write!(text, ",{}", escape(label));
+        let _ = write!(text, "{MARKER}{}:{serial},{}", self.client, (self.clock)());
+        if label.is_some() || turn > 1 {
+            let _ = write!(text, ",{}", escape(label.as_deref().unwrap_or_default()));
+        }
+        if turn > 1 {
+            let _ = write!(text, ",{turn}");
         }
         let _ = write!(text, ":{}:", self.origin);
         let room = MAX_BYTES.saturating_sub(text.len()).min(200);
@@ -139,6 +139,10 @@ impl Token {
         Self { text: format!("{start}0{rest}").into(), serial: self.serial }
     }
 
+    pub(crate) fn is_format_1(&self) -> bool {
+        self.text.starts_with(FORMAT_1)
+    }
+
     /// For text that this client has minted.
     pub(crate) fn from_text(text: &str) -> Self {
         Self { text: text.into(), serial: origin(text).map_or(0, |origin| origin.serial) }
@@ -150,7 +154,8 @@ pub(crate) struct Origin<'a> {
     pub(crate) serial: u64,
     /// Its holder has ended, and the server only keeps the key.
     pub(crate) is_kept: bool,
-    pub(crate) stamp: Option<Stamp>,
+    /// When it was made, in ms of the Unix time.
+    pub(crate) since: Option<u64>,
     label: Option<&'a str>,
     pub(crate) process: u32,
     pub(crate) host: &'a str,
@@ -159,42 +164,34 @@ pub(crate) struct Origin<'a> {
 
 impl Origin<'_> {
     pub(crate) fn label(&self) -> Option<String> {
-        self.label.map(unescape)
+        self.label.filter(|label| !label.is_empty()).map(unescape)
     }
+}
+
+/// The part that stays the same from turn to turn.
+pub(crate) fn id(token: &str) -> &str {
+    token.split_once(',').map_or(token, |(id, _)| id)
 }
 
 /// Who made a token, if it is one of ours.
 pub(crate) fn origin(token: &str) -> Option<Origin<'_>> {
-    let mut fields = token.strip_prefix(MARKER)?.splitn(5, ':');
-    let (client, mut parts) = (fields.next()?, fields.next()?.split(','));
+    let unmarked = token.strip_prefix(MARKER).or_else(|| token.strip_prefix(FORMAT_1))?;
+    let mut fields = unmarked.splitn(5, ':');
+    let client = fields.next()?;
+    let mut parts = fields.next()?.split(',');
     let serial = parts.next()?;
-    let is_kept = serial.starts_with('0');
-    let stamp = parts.next().and_then(|stamp| match stamp.strip_prefix('+') {
-        // Its key is being kept, for a time that has nothing to do with its `ttl`.
-        Some(_) if is_kept => None,
-        Some(ttl) => Some(Stamp::Queued(Duration::from_millis(ttl.parse().ok()?))),
-        None => Some(Stamp::Since(stamp.parse().ok()?)),
-    });
+    // In format 1, a token that was made to queue has `+TTL` in the place of its time.
+    let since = parts.next().filter(|since| !since.starts_with('+'));
     Some(Origin {
         client,
         serial: serial.parse().ok()?,
-        is_kept,
-        stamp,
+        is_kept: serial.starts_with('0'),
+        since: since.and_then(|since| since.parse().ok()),
         label: parts.next(),
         process: fields.next()?.parse().ok()?,
         host: fields.next()?,
         function: fields.next()?,
     })
-}
-
-/// What a holder adds to a token that does not describe it: `<ms held>,<label>,<function>`.
-pub(crate) fn remark(held_for: Duration, label: &Label, function: &str) -> String {
-    format!(
-        "{},{},{}",
-        held_for.as_millis(),
-        escape(label.as_deref().unwrap_or_default()),
-        escape(function)
-    )
 }
 
 #[cfg(test)]
@@ -215,6 +212,10 @@ mod tests {
             assert_eq!((read.label().as_deref(), read.is_kept), (label.as_deref(), false));
             assert!(origin(&kept.text).is_some_and(|kept| kept.is_kept && kept.serial == 1));
 
+            let later = mint.for_turn(&token, 2, "", &None);
+            assert!(id(&later.text) == id(&token.text) && later.text != token.text);
+            assert_eq!(origin(&later.text).unwrap().label(), None);
+
             if let Some(token) = Token::parse(&mutated(random, &token.text)) {
                 assert!(!token.text.contains(|c: char| c.is_whitespace() || c.is_control()));
             }
@@ -222,7 +223,7 @@ mod tests {
     }
 
     #[test]
-    fn the_longest_token_fits_the_queue_and_keeps_its_label() {
+    fn the_longest_token_is_within_the_bound_and_keeps_its_label() {
         let (client, host, clock) = ("f".repeat(32), "h: ".repeat(99), || u64::MAX);
         let mint = Mint::new(Identity { client, process: u32::MAX, host, clock });
         mint.next.store(u64::MAX - 1, Ordering::Relaxed);

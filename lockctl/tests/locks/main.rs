@@ -186,9 +186,9 @@ fn doctor_says_what_is_unsafe() {
     assert_eq!(levels(&accepted), json!(["ok", "ok", "warning", "ok", "warning"]));
     let careful = Server::with("appendonly yes");
     assert_eq!(levels(&careful.url()), json!(["ok", "ok", "ok", "ok", "ok"]));
-    careful.run(&["ACL", "SETUSER", "default", "-append"]);
+    careful.run(&["ACL", "SETUSER", "default", "-zadd"]);
     let (status, text) = lockctl(&careful.url(), &["doctor"]);
-    assert!(status == 2 && text.to_lowercase().contains("need append"), "{text}");
+    assert!(status == 2 && text.to_lowercase().contains("need zadd"), "{text}");
     careful.run(&["ACL", "SETUSER", "default", "resetkeys", "~shop:*"]);
     assert_eq!(levels(&careful.unprefixed_url())[0], "warning");
     assert_eq!(levels(&format!("{}?prefix=shop:", careful.url()))[0], "failure");

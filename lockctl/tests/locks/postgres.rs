@@ -98,7 +98,7 @@ async fn it_names_whoever_has_locked_a_row_or_a_table_of_locks() {
     let named = format!("session {}", operator.pid);
     let (status, text) = lockctl(&url, &["release", key]);
     assert!(status == 2 && text.contains(&named) && !text.contains('\u{1b}'), "{text:?}");
-    let (status, text) = lockctl(&url, &["run", key, "--wait", "0s", "--", "true"]);
+    let (status, text) = lockctl(&url, &["run", key, "--wait", "1s", "--", "true"]);
     assert!(status == 2 && text.contains("lockctl blockers"), "{text:?}");
 
     operator.query("ROLLBACK; BEGIN; LOCK lockattr.locks");

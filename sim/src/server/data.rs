@@ -3,11 +3,13 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::resp::{Bytes, Reply, number};
+use super::sorted::SortedSet;
 
 #[derive(Clone, PartialEq)]
 pub enum Value {
     Text(Bytes),
     Hash(BTreeMap<Bytes, Bytes>),
+    Sorted(SortedSet),
 }
 
 #[derive(Clone)]
@@ -23,7 +25,7 @@ pub struct Data {
     pub written: BTreeSet<Bytes>,
 }
 
-const WRITES: [&str; 8] = ["set", "del", "setrange", "append", "pexpire", "hset", "hdel", "incr"];
+const WRITES: [&str; 8] = ["set", "del", "zadd", "zrem", "pexpire", "hset", "hdel", "incr"];
 
 type Outcome<T> = Result<T, &'static str>;
 
@@ -45,18 +47,40 @@ impl Data {
 
     fn text(&self, key: &[u8], now: i64) -> Outcome<Option<&Bytes>> {
         match self.get(key, now).map(|entry| &entry.value) {
-            Some(Value::Hash(_)) => Err(WRONG_TYPE),
             Some(Value::Text(text)) => Ok(Some(text)),
+            Some(_) => Err(WRONG_TYPE),
             None => Ok(None),
         }
     }
 
     fn hash(&self, key: &[u8], now: i64) -> Outcome<BTreeMap<Bytes, Bytes>> {
         match self.get(key, now).map(|entry| &entry.value) {
-            Some(Value::Text(_)) => Err(WRONG_TYPE),
             Some(Value::Hash(hash)) => Ok(hash.clone()),
+            Some(_) => Err(WRONG_TYPE),
             None => Ok(BTreeMap::new()),
         }
+    }
+
+    fn on_sorted_set(
+        &mut self,
+        name: &str,
+        key: &[u8],
+        rest: &[Bytes],
+        now: i64,
+    ) -> Outcome<Reply> {
+        if self.get(key, now).is_none() {
+            let empty = Entry { value: Value::Sorted(SortedSet::default()), expiry: None };
+            self.entries.insert(key.to_vec(), empty);
+        }
+        let Some(Entry { value: Value::Sorted(set), .. }) = self.entries.get_mut(key) else {
+            return Err(WRONG_TYPE);
+        };
+        let reply = set.run(name, rest);
+        if set.is_empty() {
+            self.entries.remove(key);
+        }
+        self.written.extend(Self::is_write(name).then(|| key.to_vec()));
+        reply.ok_or("ERR syntax error")
     }
 
     /// Keeps the key's expiry.
@@ -115,34 +139,16 @@ impl Data {
                     })
                     .sum(),
             ),
-            ("getrange", [key, from, to]) => {
-                let (from, to) = (integer(from)?, integer(to)?);
-                let text = self.text(key, now)?.map_or(&[][..], Vec::as_slice);
-                let index =
-                    |at: i64| if at < 0 { (text.len() as i64 + at).max(0) } else { at } as usize;
-                let is_reversed = to < 0 && from < 0 && from > to;
-                let part =
-                    text.get(index(from)..(index(to) + 1).min(text.len())).filter(|_| !is_reversed);
-                Reply::Bulk(part.unwrap_or_default().to_vec())
-            }
-            ("setrange", [key, _, part]) | ("append", [key, part]) => {
-                let mut text = self.text(key, now)?.cloned().unwrap_or_default();
-                let at =
-                    if name == "append" { text.len() } else { integer(&arguments[1])? as usize };
-                text.resize(text.len().max(at + part.len()), 0);
-                text[at..at + part.len()].copy_from_slice(part);
-                let length = text.len();
-                self.put(key, Value::Text(text), now);
-                Reply::Int(length as i64)
+            ("zadd" | "zrem" | "zscore" | "zcount" | "zrange", [key, rest @ ..]) => {
+                self.on_sorted_set(name, key, rest, now)?
             }
             ("pexpire", [key, span]) => {
-                let (span, Some(entry)) = (integer(span)?, self.get(key, now).cloned()) else {
+                let span = integer(span)?;
+                if self.get(key, now).is_none() {
                     return Ok(Reply::Int(0));
-                };
-                self.replace(
-                    key,
-                    (span > 0).then_some(Entry { expiry: Some(now + span), ..entry }),
-                );
+                }
+                let entry = self.entries.remove(key).filter(|_| span > 0);
+                self.replace(key, entry.map(|entry| Entry { expiry: Some(now + span), ..entry }));
                 Reply::Int(1)
             }
             ("pttl", [key]) => Reply::Int(
@@ -162,9 +168,6 @@ impl Data {
                 };
                 self.put(key, Value::Hash(hash), now);
                 Reply::Int(is_changed.into())
-            }
-            ("hexists", [key, field]) => {
-                Reply::Int(self.hash(key, now)?.contains_key(field).into())
             }
             ("hlen", [key]) => Reply::Int(self.hash(key, now)?.len() as i64),
             ("hgetall", [key]) => Reply::Array(

@@ -10,6 +10,7 @@ mod listen;
 mod lua;
 pub mod postgres;
 mod resp;
+mod sorted;
 #[cfg(test)]
 mod tests;
 

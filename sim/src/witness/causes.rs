@@ -2,7 +2,6 @@
 //!
 //! Two bodies overlap only if a bug meets bad luck. These checks fail on the bug alone, and during faults too.
 
-use std::rc::Rc;
 use std::time::Duration;
 
 use lockattr::{Lease, LockError};
@@ -22,15 +21,18 @@ impl Witness {
         (from + at_least(span)).saturating_sub(self.world.history.borrow().suspended_since(from))
     }
 
+    /// Only the first key is sure to have the lease's token. The others have one of its client's.
+    fn time_left_on(&self, key: &str, lease: &Lease) -> Option<Duration> {
+        let is_first = key == lease.key() && !self.call.is_nested();
+        self.world.time_left(key, if is_first { lease.token() } else { client_of(lease) })
+    }
+
     /// Its keys are its own, and stay so until the deadline that it trusts.
     pub(super) fn check_keys(&self, lease: &Lease, when: &str) {
         // A nested call can have several holds, and its callers' are checked when they are polled.
         let trusted = lockattr::__tool::time_left(lease).filter(|_| !self.call.is_nested());
         for key in self.keys.borrow().iter() {
-            // Only the first key is sure to have the lease's token. The others have one of its client's.
-            let is_first = key == lease.key() && !self.call.is_nested();
-            let left =
-                self.world.time_left(key, if is_first { lease.token() } else { client_of(lease) });
+            let left = self.time_left_on(key, lease);
             self.check(left.is_some(), || format!("{when} while it does not hold {key}"));
             self.check(trusted <= left, || {
                 format!("{when} and trusts {key} for {trusted:?}, but the servers have {left:?}")
@@ -145,16 +147,7 @@ impl Witness {
         };
         let key = error.key().and_then(|key| key.split(':').next());
         let wants = |call: &Call, key| call.keys.iter().any(|asked| asked.split(':').next() == key);
-        // All of a resumed hold's keys take the label of one token, which may have been another waiter's.
-        let is_resumed_beside = |call: &Rc<Call>| {
-            matches!(call.form, Form::Resumed(_))
-                && wants(call, key)
-                && call.keys.iter().any(|other| holder.keys.contains(other))
-        };
-        if !wants(&holder, key) {
-            let is_lent = self.world.history.borrow().asked.iter().any(is_resumed_beside);
-            return self.check(is_lent, || format!("was refused in the name of {holder:?}"));
-        }
+        self.check(wants(&holder, key), || format!("was refused in the name of {holder:?}"));
         if let Some(span) = error.retry_after() {
             reached("a refusal says when to retry");
             let longest = if let Form::Resumed(span) = holder.form { span } else { Duration::ZERO };

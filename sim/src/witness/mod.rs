@@ -2,7 +2,9 @@
 
 mod causes;
 mod delay;
+mod order;
 mod restart;
+mod turns;
 
 use std::cell::{Cell, RefCell};
 use std::future::poll_fn;
@@ -14,6 +16,7 @@ use lockattr::{ErrorKind, Lease, LockError};
 use simulated_system::reached;
 
 use crate::call::{Call, Failure, Form, Kind, OnLost};
+use crate::history::Waiter;
 use crate::rings::{self, Party};
 use crate::scenario::{Fault, LONGEST_TTL, RECOVERED, SALE, STALL, STEADY, Topology, ms};
 use crate::waits::Waits;
@@ -25,11 +28,15 @@ pub struct Witness {
     process: usize,
     call: Rc<Call>,
     began: Duration,
+    /// Its position in a queue, which for a call in a body is that of its caller.
+    arrived: Duration,
     /// It began after the faults and their effects had ended.
     is_calm: bool,
     /// When its body started, and as which acquisition of the run.
     entered: Cell<Option<(Duration, u64)>>,
     has_finished: Cell<bool>,
+    /// Its body ended under a lease that it trusted, although the servers no longer had its key.
+    ended_without_key: Cell<bool>,
     /// The keys that it took, or the one that it inherits.
     keys: RefCell<Vec<String>>,
 }
@@ -55,25 +62,31 @@ impl Witness {
         let Call { keys, kind, ttl, wait, form, .. } = &**call;
         let wait = (*wait < Duration::MAX).then_some(wait);
         history.note(began, format!("#{id} of process {process} asks for {keys:?} as {kind:?} in a {form:?}, ttl {ttl:?}, wait {wait:?}"));
+        let arrived = call.under.map_or(began, |caller| history.beginnings[caller as usize - 1]);
+        history.beginnings.push(began);
         let witness = Self {
             world: world.clone(),
             id,
             process,
             call: call.clone(),
             began,
+            arrived,
             is_calm,
             entered: Cell::new(None),
             has_finished: Cell::new(false),
+            ended_without_key: Cell::new(false),
             keys: RefCell::new(keys[..if call.is_nested() { 1 } else { keys.len() }].to_vec()),
         };
         if rings::KEYS.contains(&&*keys[0]) {
             let (key, limit) = (keys[0].clone(), witness.limit());
-            history
-                .rings
-                .begin(id, Party { key, limit, under: call.under, began, has_entered: false });
+            history.rings.begin(
+                id,
+                Party { key, limit, under: call.under, began, arrived, has_entered: false },
+            );
         }
         if witness.is_in_order() {
-            let waiter = (began..began.saturating_add(call.wait), witness.limit());
+            let wait = began..began.saturating_add(call.wait);
+            let waiter = Waiter { wait, arrived, limit: witness.limit() };
             history.room(&keys[0]).waiting.insert(id, waiter);
         }
         witness
@@ -85,18 +98,6 @@ impl Witness {
 
     fn check(&self, holds: bool, complaint: impl FnOnce() -> String) {
         self.world.check(holds, || format!("#{} {}: {:?}", self.id, complaint(), self.call));
-    }
-
-    /// Whether guarantee 7 gives it a turn among the calls on its key.
-    fn is_in_order(&self) -> bool {
-        let Call { keys, kind, inside, wait, nap, .. } = &*self.call;
-        let is_plain = keys.len() == 1
-            && keys[0] != SALE
-            && inside.is_empty()
-            && nap.is_zero()
-            && !matches!(kind, Kind::Segments(_))
-            && !self.call.takes_turns();
-        is_plain && self.is_calm && !wait.is_zero() && self.world.scenario.has_queue()
     }
 
     fn limit(&self) -> usize {
@@ -175,9 +176,10 @@ impl Witness {
     pub fn granted(&self, lease: &Lease) {
         if let Kind::Segments(_) = self.call.kind {
             *self.keys.borrow_mut() = vec![lease.key().into()];
-            let label = lease.token().split(':').nth(2).and_then(|part| part.split(',').nth(2));
-            self.check(label == Some(&self.id.to_string()), || format!("has the label {label:?}"));
         }
+        let label = lease.token().split(':').nth(2).and_then(|part| part.split(',').nth(2));
+        let is_own = self.call.is_nested() || label == Some(&self.id.to_string());
+        self.check(is_own, || format!("has the label {label:?}"));
     }
 
     /// Guarantee 8: in one call tree, only readers run side by side.
@@ -228,14 +230,18 @@ impl Witness {
             history.acquisitions
         };
         self.entered.set(Some((now, number)));
-        if self.call.takes_turns() {
+        if !self.call.is_nested() {
             self.take_turn(lease);
         }
         for name in self.rooms() {
+            // A grant that was removed on its way says nothing of those who have the key since.
+            let has_key = !self.was_robbed() || (name == lease.key() && self.has_key(lease));
             let kept_until = {
                 let mut history = world.history.borrow_mut();
                 let room = history.room(&name);
-                room.enter(self.id, self.limit());
+                if has_key {
+                    room.enter(self.id, self.limit());
+                }
                 room.waiting.remove(&self.id);
                 room.kept_until
             };
@@ -244,43 +250,9 @@ impl Witness {
             });
             let is_delayed = world.history.borrow_mut().room(&name).is_delayed(self.limit(), now);
             self.check(!is_delayed, || format!("entered {name} within another's lock delay"));
-            let passed = self.is_in_order().then(|| self.passed(&name)).flatten();
-            self.check(passed.is_none(), || format!("entered {name} ahead of {passed:?}"));
+            self.check_order(&name);
         }
         self.start_min_hold(lease);
-    }
-
-    /// Guarantee 7: an earlier call that still waits. Two who may share the key can be granted it
-    /// together, and hear of it in either order.
-    fn passed(&self, room: &str) -> Option<u64> {
-        // An earlier call is in the queue once its first two requests are through.
-        let (head_start, now) = (self.world.scenario.latency * 8 + ms(15), self.world.now());
-        let mut history = self.world.history.borrow_mut();
-        history.room(room).waiting.iter().find_map(|(id, (wait, limit))| {
-            let is_earlier = wait.start + head_start < self.began && now < wait.end;
-            (is_earlier && self.limit().min(*limit) == 1).then_some(*id)
-        })
-    }
-
-    /// The bounds of a run, whose turns share a token.
-    fn take_turn(&self, lease: &Lease) {
-        let (now, mut history) = (self.world.now(), self.world.history.borrow_mut());
-        let run = &mut history.room(lease.key()).run;
-        if run.0 != lease.token() {
-            *run = (lease.token().into(), now, 0);
-        }
-        run.2 += 1;
-        let (length, turns) = (now - run.1, run.2);
-        history.passes += u64::from(turns > 1);
-        drop(history);
-        if turns > 1 {
-            reached("a batched turn has its key passed on");
-        }
-        // With `min_hold` a request comes between the turn and its body.
-        let is_in_time = length <= ms(100) || !self.call.min_hold.is_zero();
-        self.check(turns <= 16 && is_in_time, || {
-            format!("has turn {turns} of a run, after {length:?}")
-        });
     }
 
     /// Guarantees 1, 2 and 6: whenever the body runs, its keys are its own.
@@ -294,6 +266,7 @@ impl Witness {
             return self.check_notices_removal();
         }
         self.check_keys(lease, "is polled");
+        self.check_shown(lease);
         for name in self.rooms() {
             let other = self.world.history.borrow_mut().room(&name).poll(self.id);
             self.check(other.is_none(), || {
@@ -306,10 +279,7 @@ impl Witness {
     fn check_notices_removal(&self) {
         let Call { ttl, renew, .. } = *self.call;
         let (history, keys) = (self.world.history.borrow(), self.keys.borrow());
-        let is_harmless =
-            |fault: &Fault| matches!(fault, Fault::Force | Fault::LostWakeUps | Fault::CrashClient);
-        let renews_in_time =
-            renew && !self.call.is_nested() && history.struck.iter().all(is_harmless);
+        let renews_in_time = renew && !self.call.is_nested() && history.links_were_healthy();
         let Some((entered, _)) = self.entered.get().filter(|_| renews_in_time) else { return };
         let is_overlooked = history.removals.iter().any(|(key, at)| {
             keys.contains(key) && entered < *at && *at + ttl / 3 + ms(100) < self.world.now()
@@ -369,6 +339,9 @@ impl Witness {
             if self.began >= RECOVERED {
                 reached("a load is carried again after a stall");
             }
+        }
+        if outcome.is_ok() {
+            self.check_hid_no_loss();
         }
         let Err(Failure::Lock(error)) = outcome else { return };
         let held_for = self.held_for();
@@ -446,6 +419,7 @@ impl Drop for Stay<'_> {
             witness.check(may_stop, || "was stopped with its caller".into());
         }
         if is_alive && witness.world.phase() < Phase::Ending {
+            witness.note_end(lease);
             let delay = witness.lock_delay(waits);
             witness.start_delay(lease, delay);
             witness.may_keep_keys(delay.max(witness.asks_to_keep()));

@@ -17,7 +17,7 @@ const RECONNECTING: Duration = ms(1500);
 
 impl Witness {
     /// Whether the servers have the key that the body believes it holds.
-    fn has_key(&self, lease: &Lease) -> bool {
+    pub(super) fn has_key(&self, lease: &Lease) -> bool {
         self.world.time_left(lease.key(), lease.token()).is_some()
     }
 

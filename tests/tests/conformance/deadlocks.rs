@@ -1,5 +1,6 @@
 use std::time::Duration;
 
+use futures_util::FutureExt;
 use futures_util::future::{join, join_all};
 use lockattr::{Client, ErrorKind, Lock, LockError, distributed_lock};
 use lockattr_tests::{has_waiters, in_full, kind, ms};
@@ -117,9 +118,14 @@ pub async fn a_permit_that_will_come_free_is_no_deadlock(Pair { a, b }: Pair) {
 
 pub async fn a_queued_writer_holds_up_a_reader(Pair { a, b }: Pair) {
     let start = Barrier::new(3);
+    // A nested call counts as having arrived with its caller, so that must come after the writer.
+    let second = async {
+        has_waiters(&b, "doc", 1).await;
+        nest(b.lock("x"), &start, b.lock("doc").read().wait(ms(60_000))).await
+    };
     let calls = [
-        nest(a.lock("doc").read(), &start, a.lock("x").wait_forever()),
-        nest(b.lock("x"), &start, b.lock("doc").read().wait(ms(60_000))),
+        nest(a.lock("doc").read(), &start, a.lock("x").wait_forever()).left_future(),
+        second.right_future(),
     ];
     let writer = async {
         lockattr_tests::eventually!("it is being read", a.inspect("doc").await.unwrap().is_some());

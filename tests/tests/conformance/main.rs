@@ -4,7 +4,6 @@
 //! whose names contain it: `LOCKATTR_CASE=kinds::fences_rise scripts/test --test conformance single`.
 
 mod basics;
-mod batched;
 mod blocking;
 mod contention;
 mod deadlocks;
@@ -22,6 +21,7 @@ mod reentry;
 mod refusals;
 mod roles;
 mod shutdown;
+mod turns;
 
 use std::sync::Arc;
 
@@ -44,7 +44,7 @@ async fn outlast(client: &Client, span: std::time::Duration) {
     eventually!("the timer has expired", client.inspect(timer.key()).await.unwrap().is_none());
 }
 
-/// Hangs unless `free` wakes the waiter. Its polls are an hour apart, or where it has a place to
+/// Hangs unless `free` wakes the waiter. Its polls are an hour apart, or where it has a ticket to
 /// keep, about half a second: too long for this many rounds.
 async fn hand_over_often<F: Future>(a: &Client, b: &Client, free: impl Fn(Guard) -> F) {
     for _ in 0..80 {
@@ -108,8 +108,8 @@ const CASES: &[Case] = cases! {
         kinds::first_key_outlasts_the_wait, kinds::segments_spread, kinds::first_free_segment,
         kinds::no_waiter_stays_behind_a_stuck_segment,
         kinds::min_hold_keeps_others_out, kinds::max_hold_stops_a_body, kinds::max_hold_releases_a_guard,
-        kinds::overlapping_lists, batched::excludes_beside_arrival_order, batched::min_hold_ends_a_run,
-        batched::a_turn_that_is_never_collected_is_released, batched::a_detached_turn_passes_nothing_on,
+        kinds::overlapping_lists, turns::excludes_beside_arrival_order, turns::no_turn_gives_ok_after_its_key_was_removed, turns::min_hold_ends_a_run,
+        turns::a_turn_that_is_never_collected_is_released, turns::a_detached_turn_passes_nothing_on,
         outliving::a_body_outlives_its_caller, outliving::a_finishing_call_keeps_its_callers_lock,
         outliving::a_thread_retains_the_lock, outliving::the_last_retained_releases,
         outliving::max_hold_ends_what_is_retained, outliving::a_retained_turn_keeps_out_the_next,
@@ -150,8 +150,9 @@ const CASES: &[Case] = cases! {
         order::arrival_order, order::releaser_does_not_barge, order::leavers_leave_the_queue,
         order::grant_crosses_departure, order::writer_is_not_passed, order::readers_enter_together,
         order::nested_read_passes_a_writer, order::cancelled_bodies_leave_the_order_alone,
-        batched::a_run_has_at_most_16_turns, batched::no_turn_starts_after_100_ms,
-        deadlocks::a_queued_writer_holds_up_a_reader, operating::the_queue_names_the_first_hundred,
+        turns::only_batched_calls_pass_a_rival_and_not_for_long, turns::a_call_that_waited_is_resumed_under_its_own_label,
+        order::a_nested_call_has_its_callers_position, order::a_future_that_keeps_missing_its_turn_gets_it_in_the_end,
+        deadlocks::a_queued_writer_holds_up_a_reader, operating::the_queue_names_each_clients_first_waiter,
         operating::a_turn_that_lasts_shows_its_own_label;
     Read: delay::a_reader_has_none, roles::the_fewest_shards_move, roles::a_shard_that_is_held_by_hand_waits_and_holds_up_no_other,
         roles::a_stop_during_a_rebalance_waits_for_work_that_is_slow_to_leave,
@@ -161,7 +162,7 @@ const CASES: &[Case] = cases! {
         kinds::permits_bound_holders, kinds::smallest_limit_holds, reentry::reuses_a_permit,
         outliving::a_resumed_permit_keeps_its_kind_and_fences_higher, deadlocks::a_permit_that_will_come_free_is_no_deadlock;
     Fence: kinds::fences_rise, kinds::no_fence_after_a_loss, kinds::nested_fence_covers_inherited_keys,
-        batched::each_turn_has_its_own_lease_and_fence, batched::a_lost_turn_passes_nothing_on,
+        turns::each_turn_has_its_own_lease_and_fence, turns::a_lost_turn_passes_nothing_on,
         proofs::every_key_has_a_rising_fence, proofs::a_key_keeps_the_fence_of_the_call_that_took_it,
         proofs::no_proof_after_a_loss, proofs::a_thread_gets_the_same_proof,
         blocking::a_thread_draws_fences, joined::a_fence_and_a_proof_confirm_every_hold;

@@ -95,19 +95,16 @@ pub async fn held_for_counts_from_the_grant(Pair { a, b }: Pair) {
     });
 }
 
-pub async fn the_queue_names_the_first_hundred(Pair { a, b }: Pair) {
+pub async fn the_queue_names_each_clients_first_waiter(Pair { a, b }: Pair) {
     let (guard, mut waiters) = (a.lock("k").acquire().await.unwrap(), JoinSet::new());
-    for number in 0..103 {
+    for number in 0..6 {
         waiters.spawn([&a, &b][number % 2].lock("k").label(number).wait_forever().run(async {}));
         has_waiters(&a, "k", number + 1).await;
     }
     let info = b.inspect("k").await.unwrap().unwrap();
-    assert!(
-        info.queue()
-            .iter()
-            .map(|waiter| waiter.label().unwrap().parse::<u32>().unwrap())
-            .eq(0..100)
-    );
+    let labels: Vec<_> = info.queue().iter().map(|waiter| waiter.label().unwrap()).collect();
+    // In memory both are one client, whose line is the whole queue.
+    assert!(labels == ["0", "1"] || labels == ["0", "1", "2", "3", "4", "5"], "{labels:?}");
     assert_eq!(info.queue()[0].process(), Some(std::process::id()));
     waiters.shutdown().await;
     drop(guard);

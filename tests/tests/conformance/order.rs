@@ -36,6 +36,8 @@ pub async fn arrival_order(Pair { a, b }: Pair) {
     for number in 0..12 {
         tasks.push(log.spawn([&a, &b, &b][number % 3].lock("k"), number));
         has_waiters(&a, "k", number + 1).await;
+        // An age leaves out the time that its request takes, so closer arrivals can change places.
+        tokio::time::sleep(ms(100)).await;
     }
     guard.release().await.unwrap();
     try_join_all(tasks).await.unwrap();
@@ -150,4 +152,40 @@ pub async fn nested_read_passes_a_writer(Pair { a, b }: Pair) {
         [writer]
     });
     try_join_all(outer.await.unwrap()).await.unwrap();
+}
+
+/// It keeps its caller's key idle while it waits, so it goes ahead of those who came after that caller.
+pub async fn a_nested_call_has_its_callers_position(Pair { a, b }: Pair) {
+    let (log, guards) = (Log::default(), [b.lock("outer").acquire(), b.lock("k").acquire()]);
+    let [outer, inner] = try_join_all(guards).await.unwrap().try_into().unwrap();
+    let nested = a.lock("k").wait_forever().run({
+        let log = log.clone();
+        async move { log.0.lock().unwrap().push(0) }
+    });
+    let caller = tokio::spawn(a.lock("outer").wait_forever().run(nested));
+    has_waiters(&b, "outer", 1).await;
+    let later = log.spawn(b.lock("k"), 1);
+    has_waiters(&b, "k", 1).await;
+    outer.release().await.unwrap();
+    has_waiters(&b, "k", 2).await;
+    inner.release().await.unwrap();
+    caller.await.unwrap().unwrap().unwrap();
+    later.await.unwrap();
+    assert_eq!(log.entries(), [0, 1]);
+}
+
+/// Each miss costs a rival the same short delay, which its `wait` covers several times over.
+pub async fn a_future_that_keeps_missing_its_turn_gets_it_in_the_end(Pair { a, b }: Pair) {
+    let mut sleeper = Box::pin(a.lock("k").wait_forever().run(async {}));
+    let mut guard = b.lock("k").acquire().await.unwrap();
+    for _ in 0..4 {
+        tokio::select! {
+            _ = &mut sleeper => panic!("it entered beside the holder"),
+            () = has_waiters(&b, "k", 1) => {}
+        }
+        guard.release().await.unwrap();
+        guard = b.lock("k").wait(ms(4000)).acquire().await.unwrap();
+    }
+    guard.release().await.unwrap();
+    sleeper.await.unwrap();
 }

@@ -64,7 +64,8 @@ async fn a_cancelled_acquire_is_cleaned_up_whichever_way_it_is_delayed() {
 
 #[tokio::test]
 async fn a_lost_reply_does_not_count_twice() {
-    for (request, wait) in [("NX", ms(3000)), ("NX", Duration::ZERO), ("release_all", ms(3000))] {
+    for (request, wait) in [("NX", ms(3000)), ("NX", Duration::ZERO), ("\r\nrelease\r\n", ms(3000))]
+    {
         let (server, proxy) = proxied();
         proxy.set_trap(request, Trap::DropReply);
         let mut runs = 0;
@@ -75,13 +76,13 @@ async fn a_lost_reply_does_not_count_twice() {
 }
 
 #[tokio::test]
-async fn a_resent_waiter_keeps_one_place() {
+async fn a_resent_waiter_keeps_one_ticket() {
     let (server, proxy) = proxied();
     let rival = server.client();
     let held = rival.lock("k").acquire().await.unwrap();
-    proxy.set_trap("acquire", Trap::DropReply);
+    proxy.set_trap("\r\nexchange\r\n", Trap::DropReply);
     let waiter = tokio::spawn(proxy.client().lock("k").wait_forever().run(async {}));
-    eventually!("it has checked in twice", proxy.is_trap_sprung() && server.calls("pexpire") > 3);
+    eventually!("it has checked in twice", proxy.is_trap_sprung() && server.calls("zadd") > 4);
     assert_eq!(rival.inspect("k").await.unwrap().unwrap().waiters(), 1);
     held.release().await.unwrap();
     soon(waiter).await.unwrap().unwrap();
@@ -338,8 +339,9 @@ async fn busy_does_not_blame_a_later_key_on_an_earlier_holder() {
     let client = unprefixed(proxy.url()).io_timeout(ms(10_000)).build().unwrap();
     let _expiring =
         server.client().lock("first").ttl(ms(3000)).renew(false).acquire().await.unwrap();
-    proxy.set_trap("second", Trap::DelayRequest(ms(5000)));
-    let error = client.lock_all(["first", "second"]).wait(ms(4000)).acquire().await.unwrap_err();
+    proxy.set_trap("the-second", Trap::DelayRequest(ms(5000)));
+    let error =
+        client.lock_all(["first", "the-second"]).wait(ms(4000)).acquire().await.unwrap_err();
     assert!(proxy.is_trap_sprung());
     assert_eq!((error.kind(), error.key()), (ErrorKind::Busy, Some("first")), "{error}");
     assert!(error.to_string().contains("others for most of the wait"), "{error}");

@@ -71,7 +71,8 @@ async fn a_grant_is_on_a_slow_replica_before_its_body_starts() {
         has_waiters(&client, "k", 1).await;
         first.release().await.unwrap();
         let next = next.await.unwrap().unwrap();
-        assert_eq!(replica.get("k").as_deref(), Some(next.token()));
+        let in_set = replica.try_query::<f64>(&["ZSCORE", "k", next.token()]).is_ok();
+        assert!(in_set || replica.get("k").as_deref() == Some(next.token()));
         next.release().await.unwrap();
     }
     let hasty = Client::open(&format!("{}?replicas=0", primary.url())).unwrap();

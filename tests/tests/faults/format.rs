@@ -6,7 +6,7 @@ use lockattr::{ErrorKind, Protocol};
 use lockattr_tests::{Server, eventually, has_waiters, kind, ms, unprefixed};
 
 #[tokio::test]
-async fn an_uncontended_lock_is_its_token_and_a_contended_one_still_a_string() {
+async fn an_uncontended_lock_is_its_token_and_a_contended_one_a_sorted_set() {
     let server = Server::start();
     let client = unprefixed(server.url()).prefix("app:").build().unwrap();
     let guard = client.lock("k").ttl(ms(60_000)).acquire().await.unwrap();
@@ -14,7 +14,9 @@ async fn an_uncontended_lock_is_its_token_and_a_contended_one_still_a_string() {
     assert!((30_000..=60_000).contains(&server.query::<i64>(&["PTTL", "app:k"])));
     let waiter = tokio::spawn(client.lock("k").wait_forever().acquire());
     has_waiters(&client, "k", 1).await;
-    assert!(server.get("app:k").unwrap().starts_with("lockattr1 0 "));
+    assert_eq!(server.query::<Vec<String>>(&["ZRANGE", "app:k", "0", "0"]), [guard.token()]);
+    assert!((30_000..=60_002).contains(&server.query::<i64>(&["PTTL", "app:k"])));
+    assert_eq!(server.query::<Option<String>>(&["SET", "app:k", "other", "NX"]), None);
     assert_eq!(server.keys(), ["app:k"]);
     assert!(
         server
@@ -24,26 +26,86 @@ async fn an_uncontended_lock_is_its_token_and_a_contended_one_still_a_string() {
     );
     guard.release().await.unwrap();
     let next = waiter.await.unwrap().unwrap();
-    assert_eq!(server.get("app:k").as_deref(), Some(next.token()));
+    next.release().await.unwrap();
+    assert_eq!(server.keys(), [""; 0]);
 }
 
 /// Written out, as a process of this release would leave it for a later one.
 #[tokio::test]
-async fn a_record_of_format_1_is_served() {
+async fn a_record_of_format_2_is_served() {
     let server = Server::start();
     let client = server.client();
-    let record = "lockattr1 25 55 9999999999999 lockattr1:aa:1:7:h:f 9999999999999 1 | @bb 9999999999999 5 1 2 . 7 .  \n\
-                  lockattr1:bb:1:8:h: 99 1\nlockattr1:bb:2:8:h: 9999999 3\n";
-    server.run(&["SET", "k", record, "PX", "600000"]);
+    let (holder, waiter) = ("lockattr2:aa:1,5:7:h:f", "lockattr2:bb:2,6,first:8:h:");
+    for (score, member) in [
+        ("999999999999900", holder),
+        ("1000000000000001", &format!("{holder} limit")),
+        ("2000000000000000", &format!("{holder} since")),
+        ("3000000000000700", &format!("{waiter} 9000 3 4 700 1 999999999000000")),
+        ("4000000000000700", "lockattr2:bb arrival"),
+        ("5999999999150000", "lockattr2:bb deadline"),
+    ] {
+        server.run(&["ZADD", "k", score, member]);
+    }
     let info = client.inspect("k").await.unwrap().unwrap();
-    assert_eq!((info.waiters(), info.holders()[0].to_string()), (1, "f in process 7 on h".into()));
+    assert_eq!(format!("{:#}", info.holders()[0]), "f in process 7 on h");
+    assert_eq!((info.waiters(), info.queue()[0].label()), (4, Some("first")));
     assert!(client.force_release("k").await.unwrap());
-    let info = client.inspect("k").await.unwrap().unwrap();
-    let next = &info.holders()[0];
-    assert_eq!(
-        (info.waiters(), next.token(), next.permits()),
-        (0, Some("lockattr1:bb:2:8:h:"), Some(3))
+    // The key now waits for that ticket.
+    assert_eq!(kind(client.lock("k").wait(ms(200)).acquire().await), ErrorKind::Busy);
+    assert!(client.inspect("k").await.unwrap().unwrap().holders().is_empty());
+}
+
+/// A handle for the key `k` and the token `lockattr1:aa:SERIAL,5,job:7:h:f`.
+fn handle_of_format_1(limit: u32, serial: u32) -> String {
+    let token = format!("lockattr1~3Aaa~3A{serial}~2C5~2Cjob~3A7~3Ah~3Af");
+    let text = format!("lockattr1.30000.{limit}.1..k.{token}");
+    let step = |sum: u32, byte| (sum ^ u32::from(byte)).wrapping_mul(0x0100_0193);
+    format!("{text}.{:08x}", text.bytes().fold(0x811c_9dc5, step))
+}
+
+#[tokio::test]
+async fn a_lock_of_format_1_keeps_others_out_and_its_handle_is_resumed_once() {
+    let (server, kept) = (Server::start(), "lockattr1:aa:01,5,job:7:h:f");
+    let client = server.client();
+    let with_a_waiter = format!(
+        "lockattr1 0 28 9999999999999 {kept} 9999999999999 1+1000,job,f | @bb 9999999999999 5 1 2 .   \n\
+         lockattr1:bb:2:8:h: 99999 1\n"
     );
+    for value in [kept, &with_a_waiter] {
+        server.run(&["SET", "k", value, "PX", "600000"]);
+        assert_eq!(kind(client.lock("k").wait(ms(200)).acquire().await), ErrorKind::Busy);
+        assert_eq!(kind(client.resume(&handle_of_format_1(1, 2)).await), ErrorKind::Lost);
+        assert_eq!(
+            (server.get("k").unwrap(), client.list().await.unwrap().len()),
+            (value.into(), 1)
+        );
+        let guard = client.resume(&handle_of_format_1(1, 1)).await.unwrap();
+        assert_eq!(client.inspect("k").await.unwrap().unwrap().holders()[0].label(), Some("job"));
+        assert_eq!(kind(client.resume(&handle_of_format_1(1, 1)).await), ErrorKind::Lost);
+        guard.release().await.unwrap();
+
+        server.run(&["SET", "k", value, "PX", "600000"]);
+        assert!(client.force_release("k").await.unwrap() && server.keys().is_empty());
+    }
+}
+
+#[tokio::test]
+async fn a_permit_of_format_1_is_resumed_once_no_other_holder_is_running() {
+    let server = Server::start();
+    let client = server.client();
+    let store_beside = |serial| {
+        let holders =
+            ["01", serial].map(|it| format!("lockattr1:aa:{it},5,job:7:h:f 9999999999999 2"));
+        let record = format!("lockattr1 0 0 9999999999999 {} | .  \n", holders.join(" "));
+        server.run(&["SET", "k", &record, "PX", "600000"]);
+    };
+    store_beside("2");
+    assert_eq!(kind(client.resume(&handle_of_format_1(2, 1)).await), ErrorKind::Unavailable);
+    assert!(server.get("k").unwrap().starts_with("lockattr1 "));
+    store_beside("02");
+    let _first = client.resume(&handle_of_format_1(2, 1)).await.unwrap();
+    assert_eq!(kind(client.lock("k").permits(2).wait(ms(0)).acquire().await), ErrorKind::Busy);
+    client.resume(&handle_of_format_1(2, 2)).await.unwrap().release().await.unwrap();
 }
 
 #[tokio::test]
@@ -56,8 +118,9 @@ async fn data_and_other_locks_are_busy_and_never_changed() {
             (&["SET", "k", ""], "looks like data"),
             (&["HSET", "k", "private", "1"], "looks like data"),
             (&["RPUSH", "k", "private"], "looks like data"),
+            (&["ZADD", "k", "1", "private", "2", "too"], "looks like data"),
             (&["SET", "k", "private", "PX", "600000"], "another library"),
-            (&["SET", "k", "lockattr2:private", "PX", "600000"], "another library"),
+            (&["SET", "k", "lockattr3:private", "PX", "600000"], "another library"),
         ] {
             server.run(command);
             let before: Vec<u8> = server.query(&["DUMP", "k"]);
@@ -92,14 +155,10 @@ async fn a_key_that_is_overwritten_is_lost_and_left_alone() {
 }
 
 #[tokio::test]
-async fn a_remark_and_a_board_of_format_1_are_read() {
+async fn a_board_of_format_1_is_read() {
     let server = Server::start();
     let client = server.client();
-    let record = "lockattr1 0 0 9999999999999 lockattr1:aa:1,+5000,old:7:h:f 9999999999999 1+1000,a%20b,g | .\n";
-    server.run(&["SET", "y", record, "PX", "600000"]);
-    let holder = client.inspect("y").await.unwrap().unwrap().holders()[0].clone();
-    assert_eq!((holder.label(), holder.function()), (Some("a b"), Some("g")));
-    assert!(holder.held_for() > Some(Duration::from_secs(50 * 365 * 86_400)));
+    server.run(&["SET", "y", "lockattr1:aa:1,+5000,old:7:h:f", "PX", "600000"]);
 
     // Its process waits for `x`. A board that no longer changes proves nothing.
     let post = |version: u32| {
@@ -121,7 +180,7 @@ async fn a_remark_and_a_board_of_format_1_are_read() {
 #[tokio::test]
 async fn only_a_long_wait_that_holds_something_is_posted() {
     let server = Server::start();
-    let rights = "on >p ~app:* resetchannels +eval +evalsha +set +get +mget +del +getrange +setrange +append +pexpire +pttl +time";
+    let rights = "on >p ~app:* resetchannels +eval +evalsha +set +get +mget +del +zadd +zrem +zrange +zscore +zcount +pexpire +pttl +time";
     server
         .run(&["ACL", "SETUSER", "locks"].into_iter().chain(rights.split(' ')).collect::<Vec<_>>());
     let client = unprefixed(server.url()).credentials("locks", "p").prefix("app:").build().unwrap();
@@ -176,10 +235,7 @@ async fn a_reader_that_has_expired_but_is_still_in_the_record_gets_no_fence() {
     let server = Server::start();
     let lock = server.client().lock("k").read().ttl(ms(600_000));
     let (expired, other) = (lock.clone().acquire().await.unwrap(), lock.acquire().await.unwrap());
-    // Its expiry follows its token, and without its first digit lies in the past.
-    let token = format!("{} ", expired.token());
-    let expiry = server.get("k").unwrap().find(&token).unwrap() + token.len();
-    server.run(&["SETRANGE", "k", &expiry.to_string(), "0"]);
+    server.run(&["ZADD", "k", "1", expired.token()]);
     assert_eq!(kind(expired.fence().await), ErrorKind::Lost);
     other.fence().await.unwrap();
 }

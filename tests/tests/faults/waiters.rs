@@ -110,7 +110,7 @@ async fn min_hold_wakes_the_waiters_of_redissons_format() {
     soon(waiter).await.unwrap().unwrap();
 }
 
-/// In Redisson's format a waiter has no place to keep alive, so its last news is as old as its wait.
+/// In Redisson's format a waiter has no ticket to keep alive, so its last news is as old as its wait.
 #[tokio::test]
 async fn retry_after_counts_from_the_end_of_the_wait() {
     let (deployment, span, wait) = (Deployment::start(Topology::Redisson), ms(600_000), ms(4000));

@@ -41,12 +41,12 @@ async fn no_other_request_takes_a_stray_reply_for_its_own() {
     let guard = client.lock("k").ttl(ms(1500)).acquire().await.unwrap();
     proxy.set_trap("lockattr:fence", Trap::Inject("$1\r\n7\r\n"));
     assert!(guard.fence().await.unwrap() > 7);
-    proxy.set_trap("renew_all", Trap::Inject("*1\r\n$1\r\n0\r\n"));
+    proxy.set_trap("\r\nrenew\r\n", Trap::Inject("*1\r\n$1\r\n0\r\n"));
     eventually!("a renewal has met it", proxy.is_trap_sprung());
     renews(&server, 2).await;
     proxy.set_trap("inspect", Trap::Inject(MESSAGE));
     assert!(client.inspect("k").await.unwrap().is_some());
-    proxy.set_trap("release_all", Trap::Inject(":0\r\n"));
+    proxy.set_trap("\r\nrelease\r\n", Trap::Inject(":0\r\n"));
     guard.release().await.unwrap();
     contend(&client).await;
 }

@@ -23,8 +23,8 @@ async fn it_names_each_right_that_is_missing() {
     let native = rules.iter().filter_map(|rule| rule.strip_prefix('+'));
     // A server with no replica locks without these.
     let native = native.filter(|command| !["info", "wait"].contains(command));
-    let redisson = ["hset", "hexists", "hlen", "hgetall", "hdel", "pexpire"]
-        .map(|command| (Protocol::Redisson, command));
+    let redisson =
+        ["hset", "hlen", "hgetall", "hdel", "pexpire"].map(|command| (Protocol::Redisson, command));
     for (protocol, command) in native.map(|command| (Protocol::Native, command)).chain(redisson) {
         server.run(&[&rules[..], &["+@hash"]].concat());
         let client = builder.clone().protocol(protocol).build().unwrap();
@@ -52,8 +52,8 @@ async fn it_tries_every_shard() {
     let cluster = Cluster::start(false);
     let client = unprefixed(cluster.url()).build().unwrap();
     client.ping().await.unwrap();
-    cluster.nodes[2].run(&["ACL", "SETUSER", "default", "-append"]);
-    assert!(refusal(client).await.contains("append"));
+    cluster.nodes[2].run(&["ACL", "SETUSER", "default", "-zadd"]);
+    assert!(refusal(client).await.contains("zadd"));
 }
 
 #[tokio::test(flavor = "multi_thread")]

@@ -198,11 +198,11 @@ async fn only_an_exchange_that_grants_or_keeps_a_key_waits_for_the_disk() {
         ));
         seen.trim() == "on"
     };
-    assert!(waits("join l:c:1 600000 1"));
-    assert!(!waits("join l:c:2 600000 1") && !waits("try l:c:3 600000 1"));
-    assert!(waits("join l:c:1 600000 1"), "asking again restarts the lease");
-    server.query("UPDATE lockattr.holders SET expiry = 0; UPDATE lockattr.locks SET due = 0");
-    assert!(waits("try l:c:4 600000 1"), "it is refused, but its second place is granted");
+    let join = crate::queue::join;
+    assert!(waits(&join("l:c:1")));
+    assert!(!waits(&join("l:c:2")) && !waits("ask l:c:3 600000 1 0") && !waits("confirm l:c:1,5"));
+    assert!(waits("ask l:c:1,5 600000 1 0"), "asking again restarts the lease");
+    assert!(waits(&format!("release l:c:1 0\n{}", join("l:c:2"))));
     assert!(waits("release l:c:2 600000"));
     assert!(!waits("release l:c:2 0"));
 }

@@ -14,23 +14,42 @@ fn run(client: &str, requests: &[(&str, &str)]) -> String {
     )
 }
 
+/// The steps that ask for the key with this token, and queue for it.
+pub fn join(token: &str) -> String {
+    format!("queue 1 1 0 none\nask {token} 600000 1 0")
+}
+
 fn holder(server: &Postgres, key: &str) -> String {
     let info = server.query(&run("x", &[(key, "inspect")]));
-    info.lines().nth(1).and_then(|line| line.split(' ').nth(2)).unwrap_or_default().into()
+    info.lines().nth(1).and_then(|line| line.split(' ').nth(3)).unwrap_or_default().into()
 }
 
 #[test]
-fn places_that_have_lapsed_stay_so_when_their_client_returns() {
+fn a_ticket_that_has_lapsed_stays_so_when_its_client_returns() {
     let server = Postgres::start();
     server.query(lockattr::postgres::SCHEMA);
     server.query(&run("a", &[("k", "seize t:a:1 60000")]));
-    server.query(&run("b", &[("k", "exchange\njoin t:b:1 60000 1\njoin t:b:2 60000 1")]));
-    until("they have lapsed", || server.query(&run("x", &[("k", "inspect")])).starts_with("0\n"));
-    // It wants only the second still.
-    let report = server.query(&run("b", &[("k", "exchange\njoin t:b:2 60000 1")]));
-    assert!(report.starts_with("q\n\n1\n"), "{report}");
-    server.query(&run("b", &[("k", "exchange\nrelease t:a:1 0")]));
-    assert_eq!(holder(&server, "k"), "t:b:2");
+    server.query(&run("b", &[("k", &format!("exchange\n{}", join("t:b:1")))]));
+    until("it has lapsed", || server.query(&run("x", &[("k", "inspect")])).starts_with("0\n"));
+    server.query(&run("b", &[("other", &format!("exchange\n{}", join("t:b:2")))]));
+    server.query(&run("c", &[("k", &format!("exchange\nrelease t:a:1 0\n{}", join("t:c:1")))]));
+    assert_eq!(holder(&server, "k"), "t:c:1");
+}
+
+/// Its release was lost for good, and its client still waits for other keys.
+#[test]
+fn a_ticket_that_its_client_has_forgotten_ends() {
+    let server = Postgres::start();
+    server.query(lockattr::postgres::SCHEMA);
+    server.query(&run("a", &[("k", "seize t:a:1 60000")]));
+    server.query(&run("b", &[("k", &format!("exchange\n{}", join("t:b:1")))]));
+    server.query("UPDATE lockattr.clients SET deadline = deadline + 600000");
+    let attempt =
+        || server.query(&run("c", &[("k", "exchange\nrelease t:a:1 0\nask t:c:1 9000 1 0")]));
+    server.query("UPDATE lockattr.waiters SET expiry = expiry + 600000");
+    assert!(attempt().starts_with("1r"));
+    server.query("UPDATE lockattr.waiters SET expiry = expiry - 620000");
+    assert!(attempt().starts_with("0g"));
 }
 
 #[tokio::test]
@@ -40,7 +59,7 @@ async fn a_grant_counts_from_when_its_row_was_had() {
     server.query(&run("a", &[("k", "seize t:a:1 60000")]));
     let (operator, client) = (session(&server.url()).await, session(&server.url()).await);
     operator.batch_execute("BEGIN; SELECT FROM lockattr.locks FOR UPDATE").await.unwrap();
-    let request = run("b", &[("k", "exchange\nrelease t:a:1 0\njoin t:b:1 60000 1")]);
+    let request = run("b", &[("k", "exchange\nrelease t:a:1 0\nask t:b:1 60000 1 0")]);
     let ending = async {
         // The request waits only 150 ms for the row, which is too short to start `psql` in.
         let waiting = "SELECT lockattr.now() FROM pg_locks WHERE NOT granted";
@@ -61,20 +80,21 @@ async fn a_grant_counts_from_when_its_row_was_had() {
 }
 
 #[tokio::test]
-async fn a_client_without_wake_ups_is_told_how_many_are_ahead() {
+async fn a_client_is_told_how_many_are_ahead_and_its_check_in_writes_nothing() {
     let server = Postgres::start();
     server.query(lockattr::postgres::SCHEMA);
-    let lines = |client: &str, listens| {
-        let answer = server.query(&format!(
-            "SELECT (lockattr.run_batch('{client}', {listens}, '{{k}}', ARRAY[E'exchange\\njoin l:{client}:1 600000 1'], 1))[1] || '.'"
-        ));
-        answer.lines().skip(5).collect::<String>()
+    let mut session = server.session();
+    let mut ahead = |client: &str| {
+        let answer = session.query(&run(client, &[("k", &format!("exchange\n{}", join(client)))]));
+        session.query("UPDATE lockattr.clients SET deadline = deadline + 600000");
+        answer.lines().nth(1).unwrap().split(' ').nth(1).unwrap().to_owned()
     };
-    lines("holder", false);
-    assert_eq!(lines("first", false), "0.");
-    // A client that listens does not get that line.
-    assert_eq!(lines("direct", true), "");
-    assert_eq!(lines("last", false), "2.");
+    assert_eq!(["holder", "first", "second", "last"].map(&mut ahead), ["0", "0", "1", "2"]);
+    let versions = || {
+        server.query("SELECT xmin FROM lockattr.locks UNION ALL SELECT xmin FROM lockattr.waiters")
+    };
+    let before = versions();
+    assert_eq!((ahead("second"), versions()), ("1".into(), before));
 }
 
 #[tokio::test]
@@ -82,8 +102,9 @@ async fn a_client_whose_join_finds_the_row_locked_stays_alive() {
     let server = Postgres::start();
     server.query(lockattr::postgres::SCHEMA);
     let join = |serial| {
+        let steps = join(&format!("l:c:{serial}"));
         server.query(&format!(
-            "SELECT lockattr.run_batch('c', true, '{{k}}', ARRAY[E'exchange\\njoin l:c:{serial} 600000 1'], 0)"
+            "SELECT lockattr.run_batch('c', true, '{{k}}', ARRAY['exchange\n{steps}'], 0)"
         ))
     };
     join(1);

@@ -240,7 +240,7 @@ async fn inspect_names_the_holder_and_not_a_rival_that_has_one_server() {
     let guard = client.lock("k").ttl(ms(600_000)).acquire().await.unwrap();
     eventually!("all three have it", servers.iter().all(|server| server.get("k").is_some()));
     for server in &servers {
-        server.run(&["SET", "k", "lockattr1:ab:1:7:rival:", "KEEPTTL"]);
+        server.run(&["SET", "k", "lockattr2:ab:1,5:7:rival:", "KEEPTTL"]);
         // A server that is slow on a busy machine is not waited for.
         let mut right = 0;
         eventually!("it is right 20 times in a row", {

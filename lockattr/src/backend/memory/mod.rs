@@ -4,11 +4,12 @@
 //! the present, and a waiter sleeps until it is woken or a holder expires. With one client and
 //! no requests to save, batched order is arrival order.
 
-pub(super) mod state;
+mod state;
 
 use std::collections::HashMap;
 use std::future::ready;
-use std::sync::atomic::{AtomicI64, AtomicU64, Ordering};
+use std::ops::Range;
+use std::sync::atomic::{AtomicI64, Ordering};
 use std::sync::{Arc, Mutex, Weak};
 use std::time::{Duration, SystemTime};
 
@@ -16,9 +17,10 @@ use futures_util::future::BoxFuture;
 use tokio::sync::Notify;
 use tokio::time::Instant;
 
+use super::fifo::Position;
 use super::{
     Abandoned, Backend, Bid, Boards, Claim, Description, Fence, Grant, Owner, Pending, Queries,
-    ReleaseOptions,
+    ReleaseOptions, RollCall,
 };
 use crate::env;
 use crate::types::error::{LockError, Result};
@@ -26,15 +28,14 @@ use crate::types::info::{LockInfo, QUEUE_SHOWN};
 use crate::types::key::{Key, Prefix};
 use crate::types::locked;
 use crate::types::options::{Limit, Terms, Wait};
-use crate::types::time::{deadline_after, earliest, timeout_at};
+use crate::types::time::{deadline_after, timeout_at};
 use crate::types::token::Token;
 use state::{Seat, Standing, State};
 
-#[derive(Default)]
 pub(super) struct Memory {
     prefix: Prefix,
     table: Mutex<Table>,
-    next_seat: AtomicU64,
+    roll_call: Arc<RollCall>,
     fence: AtomicI64,
 }
 
@@ -50,12 +51,15 @@ struct MemoryClaim {
     memory: Arc<Memory>,
     key: Key,
     token: Token,
-    seat: Option<u64>,
+    seat: Option<Position>,
+    /// Its call's time in the queue.
+    waited: Option<Range<Instant>>,
 }
 
 impl Memory {
     pub(super) fn new(prefix: Prefix) -> Self {
-        Self { prefix, ..Self::default() }
+        let roll_call = RollCall::on_callers_clock();
+        Self { prefix, table: Mutex::default(), roll_call, fence: AtomicI64::new(0) }
     }
 
     fn change<T>(&self, key: &Key, step: impl FnOnce(&mut State, Instant) -> T) -> T {
@@ -79,56 +83,78 @@ impl Memory {
         result
     }
 
-    async fn wait_for(self: Arc<Self>, bid: Bid) -> Result<Grant> {
+    async fn take(self: Arc<Self>, bid: Bid) -> Result<Grant> {
         // Nothing else in an uncontended call would ever let other tasks run.
         tokio::task::coop::consume_budget().await;
-        let wake_up = (bid.wait != Wait::Never).then(Arc::<Notify>::default);
-        let mut claim = MemoryClaim::new(&self, &bid);
-        let mut has_waited = false;
-        loop {
-            let (standing, holder, now) = self.change(&bid.key, |state, now| {
-                let mut standing = claim.seat.map_or(Standing::Absent, |id| state.look(id, now));
-                if let Standing::Absent = standing {
-                    let id = *claim.seat.insert(self.next_seat.fetch_add(1, Ordering::Relaxed));
-                    state.arrive(
-                        id,
-                        Seat::new(bid.token.text.clone(), bid.terms, wake_up.clone()),
-                        now,
-                    );
-                    standing = state.look(id, now);
-                }
-                let is_held = matches!(standing, Standing::Holds);
-                (standing, if is_held { None } else { state.first_to_expire(now) }, now)
-            });
-            let Some(holder) = holder else {
-                let until = self.deadline(now, bid.terms);
-                return Ok(Grant { claim: Box::new(claim), until, has_waited });
-            };
-            let (Standing::Waits(alarm), Some(wake_up), false) =
-                (standing, &wake_up, bid.wait.is_over())
-            else {
-                return Err(LockError::held_by(
-                    holder,
-                    bid.terms.limit,
-                    wake_up.map(|_| now - bid.began),
-                ));
-            };
-            if !std::mem::replace(&mut has_waited, true) {
-                let (site, prefix, key) = (bid.site, self.prefix.clone(), bid.key.clone());
-                env::report(move || site.waiting(prefix.shown(&key)));
+        let id = Position::new(bid.arrived);
+        let seated = self
+            .change(&bid.key, |state, now| state.try_seat(id, seat_for(&bid), now).then_some(now));
+        if let Some(now) = seated {
+            return Ok(MemoryClaim::new(&self, &bid, id).grant(bid.terms, now));
+        }
+        if !bid.wait.is_over() {
+            let (site, prefix, key) = (bid.site, self.prefix.clone(), bid.key.clone());
+            env::report(move || site.waiting(prefix.shown(&key)));
+            if let Some(outcome) = timeout_at(bid.wait.deadline(), self.wait(&bid, id)).await {
+                return outcome;
             }
-            timeout_at(earliest(alarm, bid.wait.deadline()), wake_up.notified()).await;
+        }
+        let waited = (bid.wait != Wait::Never).then(|| bid.began.elapsed());
+        Err(match self.change(&bid.key, |state, now| state.first_to_expire(now)) {
+            Some(holder) => LockError::held_by(holder, bid.terms.limit, waited),
+            None => LockError::busy("another caller", waited),
+        })
+    }
+
+    async fn wait(self: &Arc<Self>, bid: &Bid, id: Position) -> Result<Grant> {
+        loop {
+            let waiting = Box::pin(self.clone().queue(bid.clone(), id));
+            if let Some(Some(outcome)) = self.roll_call.attend(waiting).await {
+                return outcome;
+            }
+        }
+    }
+
+    /// `None` if its grant was removed by force before it could start.
+    async fn queue(self: Arc<Self>, bid: Bid, id: Position) -> Option<Result<Grant>> {
+        let wake_up = Arc::<Notify>::default();
+        let mut claim = MemoryClaim::new(&self, &bid, id);
+        let join =
+            |state: &mut State, _| state.join(id, seat_for(&bid), bid.holds_a_key, wake_up.clone());
+        if let Err(error) = self.change(&bid.key, join) {
+            return Some(Err(error));
+        }
+        loop {
+            match self.change(&bid.key, |state, now| (state.look(id, bid.terms, now), now)) {
+                (Standing::Holds, now) => {
+                    claim.waited = Some(bid.arrived..now);
+                    return Some(Ok(claim.grant(bid.terms, now)));
+                }
+                (Standing::Waits(expiry), _) => _ = timeout_at(expiry, wake_up.notified()).await,
+                (Standing::Absent, _) => return None,
+            }
         }
     }
 }
 
+fn seat_for(bid: &Bid) -> Seat {
+    Seat::new(bid.token.text.clone(), bid.terms)
+}
+
 impl MemoryClaim {
-    fn new(memory: &Arc<Memory>, bid: &Bid) -> Self {
-        Self { memory: memory.clone(), key: bid.key.clone(), token: bid.token.clone(), seat: None }
+    fn new(memory: &Arc<Memory>, bid: &Bid, id: Position) -> Self {
+        let (key, token) = (bid.key.clone(), bid.token.clone());
+        Self { memory: memory.clone(), key, token, seat: Some(id), waited: None }
+    }
+
+    fn grant(self, terms: Terms, now: Instant) -> Grant {
+        let until = self.memory.deadline(now, terms);
+        Grant { until, has_waited: self.waited.is_some(), claim: Box::new(self) }
     }
 
     fn leave(&mut self, keep_until: Option<Instant>) -> bool {
-        let leave = |id| self.memory.change(&self.key, |state, _| state.leave(id, keep_until));
+        let leave =
+            |id| self.memory.change(&self.key, |state, now| state.leave(id, keep_until, now));
         self.seat.take().is_some_and(leave)
     }
 }
@@ -150,7 +176,10 @@ impl Claim for MemoryClaim {
         Box::pin(ready(Ok(self.leave(options.keep_until))))
     }
 
-    fn abandon(mut self: Box<Self>, options: ReleaseOptions, _reason: Abandoned) {
+    fn abandon(mut self: Box<Self>, options: ReleaseOptions, reason: Abandoned) {
+        if let (Abandoned::Cancelled, Some(waited)) = (reason, self.waited.take()) {
+            self.memory.change(&self.key, |state, now| state.note_cancellation(waited, now));
+        }
         self.leave(options.keep_until);
     }
 
@@ -172,17 +201,15 @@ impl Backend for Memory {
     }
 
     fn acquire(self: Arc<Self>, bid: Bid) -> Pending<Grant> {
-        Box::pin(self.wait_for(bid))
+        Box::pin(self.take(bid))
     }
 
     fn take_over(self: Arc<Self>, bid: Bid, from: Token) -> Pending<Option<Grant>> {
-        let mut claim = Box::new(MemoryClaim::new(&self, &bid));
-        let id = *claim.seat.insert(self.next_seat.fetch_add(1, Ordering::Relaxed));
-        let seat = Seat::new(bid.token.text, bid.terms, None);
+        let id = Position::new(bid.arrived);
         let granted = self.change(&bid.key, |state, now| {
-            state.transfer(&from.text, id, seat, now).then_some(now)
+            state.transfer(&from.text, id, seat_for(&bid), now).then_some(now)
         });
-        let grant = |now| Grant { claim, until: self.deadline(now, bid.terms), has_waited: false };
+        let grant = |now| MemoryClaim::new(&self, &bid, id).grant(bid.terms, now);
         Box::pin(ready(Ok(granted.map(grant))))
     }
 
@@ -193,7 +220,9 @@ impl Backend for Memory {
         _span: Duration,
         keep_until: Option<Instant>,
     ) {
-        self.change(key, |state, _| Some(state.leave(state.seat_of(&token.text)?, keep_until)));
+        self.change(key, |state, now| {
+            Some(state.leave(state.seat_of(&token.text)?, keep_until, now))
+        });
     }
 
     fn deadline(&self, from: Instant, terms: Terms) -> Option<Instant> {
@@ -210,6 +239,10 @@ impl Backend for Memory {
         } else if env::start_background().is_ok() {
             env::spawn_background(task);
         }
+    }
+
+    fn roll_call(&self) -> &Arc<RollCall> {
+        &self.roll_call
     }
 
     fn queries(&self) -> &dyn Queries {

@@ -136,8 +136,8 @@ impl Backlog {
     ) {
         for (mut job, answer) in answered {
             if answer != LOCKED {
-                // A check-in that only reads says nothing of the row.
-                if job.kind != Kind::Read && job.request != "exchange" {
+                // A check-in may only have read, which says nothing of the row.
+                if !matches!(job.kind, Kind::Read | Kind::CheckIn) {
                     self.stuck.remove(&job.key);
                 }
                 job.answer(answer);

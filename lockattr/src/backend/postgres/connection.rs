@@ -2,7 +2,6 @@
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
-use std::time::Duration;
 
 use futures_util::future::{BoxFuture, join, join3, try_join};
 use futures_util::{FutureExt, StreamExt};
@@ -84,11 +83,8 @@ impl Connection {
                     Some(Ok(AsyncMessage::Notification(news))) if news.payload().is_empty() => {
                         heard.notify_one();
                     }
-                    // With no time to trust, so that the line claims the grant with a commit of its own.
                     Some(Ok(AsyncMessage::Notification(news))) => {
-                        wire::hand_off(news.payload()).into_iter().for_each(|(serial, key)| {
-                            lines.hand_off(&key, serial, Instant::now(), Duration::ZERO)
-                        })
+                        wire::wake_up(news.payload()).inspect(|key| lines.wake(key));
                     }
                     // A commit whose wait for a standby is cancelled succeeds, with only this to show for it.
                     Some(Ok(AsyncMessage::Notice(notice)))

@@ -27,7 +27,8 @@ const DRAW: &str = "INSERT INTO lockattr.counter AS c (fence)
 pub(super) const RUN_AND_READ: &str = "SELECT lockattr.run_batch($1, $2, $3, $4, $5), coalesce((SELECT fence FROM lockattr.counter), 0), ARRAY(
     SELECT coalesce(
         (SELECT due FROM lockattr.locks WHERE id = sha256(held.key) AND sole = held.token),
-        (SELECT expiry FROM lockattr.holders AS h WHERE id = sha256(held.key) AND h.token = held.token), 0) > lockattr.now()
+        (SELECT max(expiry) FROM lockattr.holders AS h WHERE id = sha256(held.key)
+            AND h.token BETWEEN split_part(held.token, ',', 1) AND split_part(held.token, ',', 1) || ',~'), 0) > lockattr.now()
     FROM unnest($6, $7) WITH ORDINALITY AS held (key, token, n) ORDER BY n)";
 
 /// Those of `RUN_AND_READ`'s parameters that `lockattr.run_batch` does not take.

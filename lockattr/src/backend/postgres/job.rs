@@ -21,7 +21,7 @@ pub(super) enum Kind {
         until: Option<Instant>,
     },
     Write,
-    /// A write that also keeps the client's places alive.
+    /// A write that also keeps the client's tickets alive.
     CheckIn,
     /// It draws a fence, and has no key.
     Fence,

@@ -2,7 +2,7 @@
 //!
 //! A lane has one statement in flight, which carries all that queued up meanwhile. After any failure
 //! it drops its connection. The background thread's lane dials again when there is work. It also
-//! listens for hand-offs, and clears away what dead holders have left.
+//! listens for wake-ups, and clears away what dead holders have left.
 
 use std::sync::Arc;
 use std::time::Duration;

@@ -47,6 +47,9 @@ use lanes::Lanes;
 pub use schema::SCHEMA;
 use server::Server;
 
+/// A longer key does not fit a notification. `lockattr.wake_first` has the same number.
+const LONGEST_NOTIFIED_KEY: usize = 3900;
+
 #[derive(Clone)]
 struct Postgres {
     lanes: Arc<Lanes>,
@@ -100,14 +103,16 @@ impl Postgres {
 }
 
 impl Store for Postgres {
-    fn abilities(&self, _key: &Key) -> Abilities {
-        Abilities { has_queue: true, confirms_grants: false }
+    fn abilities(&self, key: &Key) -> Abilities {
+        let has_wake_ups = !self.server.lacks_wake_ups() && key.len() <= LONGEST_NOTIFIED_KEY;
+        Abilities { has_queue: true, has_wake_ups, confirms_grants: false }
     }
 
     fn try_lock(&self, key: &Key, token: &Token, terms: Terms) -> Sent<Attempt> {
         if terms.limit != Limit::EXCLUSIVE {
-            let job = Job::new(Kind::Write, key, wire::exchange(&Batch::one_try(token, terms)));
-            return self.lanes.send(job, |answer| Some(wire::report(answer, 1)?.of_one_try()));
+            let job =
+                Job::new(Kind::Write, key, format!("exchange{}", Batch::one_try(token, terms)));
+            return self.lanes.send(job, |answer| Some(wire::report(answer, 0, 1)?.of_one_try()));
         }
         let request = format!("seize {} {}", token.text, millis(terms.ttl));
         let (mut job, answer) = Job::new(Kind::Write, key, request);
@@ -118,22 +123,17 @@ impl Store for Postgres {
     }
 
     fn exchange(&self, key: &Key, batch: &Batch) -> Sent<Report> {
-        let (job, asks) = (Job::new(Kind::CheckIn, key, wire::exchange(batch)), batch.asks.len());
-        self.lanes.send(job, move |answer| wire::report(answer, asks))
+        let kind = if batch.queue.is_some() { Kind::CheckIn } else { Kind::Write };
+        let (holdings, asks) = (batch.holdings(), batch.asks.len());
+        let job = Job::new(kind, key, format!("exchange{batch}"));
+        self.lanes.send(job, move |answer| wire::report(answer, holdings, asks))
     }
 
-    fn renew(
-        &self,
-        Holding { key, token, is_alone }: &Holding,
-        ttl: Duration,
-        remark: Option<&str>,
-        until: Option<Instant>,
-    ) -> Pending<bool> {
-        let request =
-            format!("renew {} {} {}", token.text, millis(ttl), remark.unwrap_or_default());
-        let (mut job, answer) =
-            Job::new(Kind::Renewal { ttl, until }, key, request.trim_end().into());
-        job.has_shortcut = !is_alone && remark.is_none();
+    fn renew(&self, holding: &Holding, ttl: Duration, until: Option<Instant>) -> Pending<bool> {
+        let Holding { key, token, is_alone } = holding;
+        let request = format!("renew {} {}", token.text, millis(ttl));
+        let (mut job, answer) = Job::new(Kind::Renewal { ttl, until }, key, request);
+        job.has_shortcut = !is_alone;
         job.unsent = until.map(|_| self.unsent.add(token.serial));
         self.lanes.send((job, answer), wire::status).reply
     }
@@ -158,8 +158,9 @@ impl Store for Postgres {
         self.ask(Kind::Read, key, "inspect".into(), wire::info)
     }
 
-    fn force_release(&self, key: &Key) -> Pending<bool> {
-        self.ask(Kind::Write, key, "force".into(), wire::status)
+    fn force_release(&self, key: &Key, only: Option<&str>) -> Pending<bool> {
+        let request = only.map_or("force".into(), |token| format!("force {token}"));
+        self.ask(Kind::Write, key, request, wire::status)
     }
 
     fn ping(&self) -> Pending<()> {
@@ -186,10 +187,6 @@ impl Store for Postgres {
 
     fn outage(&self, key: &Key) -> Option<LockError> {
         self.server.outage().or_else(|| self.server.is_blocked(key).then(backlog::blocked))
-    }
-
-    fn lacks_wake_ups(&self) -> bool {
-        self.server.lacks_wake_ups()
     }
 }
 

@@ -2,7 +2,7 @@
 //!
 //! The SQL is as it ships. The search path gives it the model's `clock_timestamp()`, not the server's.
 
-use std::collections::BTreeMap;
+use std::collections::BTreeSet;
 use std::future::poll_fn;
 use std::sync::Arc;
 use std::sync::mpsc::{Receiver, channel};
@@ -10,21 +10,21 @@ use std::time::Duration;
 
 use tokio_postgres::{AsyncMessage, Client, NoTls};
 
-use super::{Postgres, SCHEMA, wire};
-use crate::backend::model_test::{CLIENTS, EPOCH, Machine, Snapshot};
+use super::{Postgres, SCHEMA};
+use crate::backend::model_test::{CLIENTS, EPOCH, Machine};
 use crate::backend::remote::store::{Attempt, Batch, Holding, Report, Store};
 use crate::backend::{Pending, Settings};
 use crate::env;
 use crate::types::info::LockInfo;
 use crate::types::key::Key;
 use crate::types::options::Terms;
-use crate::types::time::millis;
 use crate::types::token::{Identity, Mint, Token};
 
-/// Half a millisecond keeps the time clear of the rounding in `date_part`.
+/// A few µs keep the time clear of the rounding in `date_part`.
 const CLOCK: &str = "CREATE SCHEMA model; CREATE SEQUENCE model.millis;
     CREATE FUNCTION model.clock_timestamp() RETURNS timestamptz LANGUAGE sql AS
-    $$ SELECT to_timestamp((pg_sequence_last_value('model.millis') + 0.5) / 1000) $$;
+    $$ SELECT 'epoch'::timestamptz + pg_sequence_last_value('model.millis') / 1000 * interval '1 s'
+        + (pg_sequence_last_value('model.millis') % 1000 * 1000 + 5) * interval '1 us' $$;
     ALTER DATABASE postgres SET search_path = model, pg_catalog";
 
 /// Sweeps come by the real clock, so they would make a seed's outcome depend on the machine's speed.
@@ -39,9 +39,6 @@ pub(in crate::backend) struct Sql {
     observer: Arc<Client>,
     notifications: Receiver<String>,
     key: Key,
-    elapsed: u64,
-    /// By serial, to claim a hand-off with.
-    asked: BTreeMap<u64, (Token, Terms)>,
 }
 
 impl Sql {
@@ -64,7 +61,7 @@ impl Sql {
             env::spawn_background(async move {
                 while let Some(Ok(message)) = poll_fn(|cx| socket.poll_message(cx)).await {
                     if let AsyncMessage::Notification(news) = message {
-                        drop(notify.send(news.payload().to_owned()));
+                        drop(notify.send(news.channel().to_owned()));
                     }
                 }
             });
@@ -75,8 +72,6 @@ impl Sql {
             observer: observer.unwrap(),
             notifications,
             key: key.into(),
-            elapsed: 0,
-            asked: BTreeMap::new(),
         };
         let listen = CLIENTS.map(|client| format!("LISTEN lockattr_{client}")).join("; ");
         sql.observe(format!(
@@ -108,8 +103,11 @@ impl Sql {
 }
 
 impl Machine for Sql {
+    fn grants_tickets(&self) -> bool {
+        false
+    }
+
     fn set_clock(&mut self, elapsed: u64) {
-        self.elapsed = elapsed;
         self.observe(format!("SELECT setval('model.millis', {})", EPOCH + elapsed));
     }
 
@@ -120,30 +118,22 @@ impl Machine for Sql {
     }
 
     fn exchange(&mut self, client: usize, batch: &Batch) -> Report {
-        let asked = batch.asks.iter().map(|ask| (ask.token.serial, (ask.token.clone(), ask.terms)));
-        self.asked.extend(asked);
         let batch = batch.clone();
         self.ask(client, move |store, key| store.exchange(&key, &batch).reply)
     }
 
-    fn renew(&mut self, token: &Token, terms: Terms, remark: Option<&str>, bulk: bool) -> bool {
-        let (token, remark) = (token.clone(), remark.map(String::from));
+    fn renew(&mut self, token: &Token, ttl: u64) -> bool {
+        let (token, ttl) = (token.clone(), Duration::from_millis(ttl));
         self.ask(ANY, move |store, key| {
-            store.renew(
-                // The shortcut leaves others that have expired to the next request, so a shared key goes without it.
-                &Holding { key, token, is_alone: bulk || terms.limit.0 > 1 },
-                terms.ttl,
-                remark.as_deref(),
-                None,
-            )
+            // The shortcut would leave what has expired to the next request.
+            store.renew(&Holding { key, token, is_alone: true }, ttl, None)
         })
     }
 
-    fn release(&mut self, client: usize, token: &Token, keep: u64, bulk: bool) -> bool {
-        let token = token.clone();
-        self.ask(client, move |store, key| {
-            store.release(&Holding { key, token, is_alone: !bulk }, Duration::from_millis(keep))
-        })
+    fn release(&mut self, token: &Token, keep: u64) -> bool {
+        let (token, keep) = (token.clone(), Duration::from_millis(keep));
+        let is_alone = token.serial.is_multiple_of(2);
+        self.ask(ANY, move |store, key| store.release(&Holding { key, token, is_alone }, keep))
     }
 
     fn transfer(&mut self, from: &Token, to: &Token, terms: Terms) -> bool {
@@ -153,27 +143,24 @@ impl Machine for Sql {
         })
     }
 
-    fn force(&mut self) -> bool {
-        self.ask(ANY, |store, key| store.force_release(&key))
+    fn force(&mut self, only: Option<&str>) -> bool {
+        let only = only.map(str::to_owned);
+        self.ask(ANY, move |store, key| store.force_release(&key, only.as_deref()))
     }
 
-    /// A notification promises no time, so each is claimed by a renewal, as a client does.
-    fn wake_ups(&mut self) -> Vec<(usize, u64)> {
+    fn wake_ups(&mut self) -> BTreeSet<usize> {
         self.observe("SELECT".into());
-        let payloads: Vec<String> = self.notifications.try_iter().collect();
-        let claim = |payload: &String| {
-            let (serial, key) = wire::hand_off(payload).unwrap();
-            let (token, terms) = self.asked[&serial].clone();
-            assert!(key == self.key && self.renew(&token, terms, None, false), "{payload}");
-            (serial as usize, self.elapsed + millis(terms.ttl))
-        };
-        payloads.iter().map(claim).collect()
+        let client = |channel: String| CLIENTS.iter().position(|id| channel.ends_with(id)).unwrap();
+        self.notifications.try_iter().map(client).collect()
     }
 
-    fn snapshot(&mut self) -> Snapshot {
-        let info = self.ask(ANY, |store, key| store.inspect(&key));
+    fn inspect(&mut self) -> Option<LockInfo> {
+        self.ask(ANY, |store, key| store.inspect(&key))
+    }
+
+    fn is_stored(&mut self) -> bool {
         let rows = "SELECT FROM lockattr.locks UNION ALL SELECT FROM lockattr.holders \
             UNION ALL SELECT FROM lockattr.waiters LIMIT 1";
-        Snapshot::of(&info.unwrap_or_else(LockInfo::free), self.observe(rows.into()) > 0)
+        self.observe(rows.into()) > 0
     }
 }

@@ -15,7 +15,7 @@ const SEIZE: &str =
 const RELEASE: &str = "DELETE FROM lockattr.locks WHERE id = sha256($1) AND sole = $2 AND due > lockattr.now()
     AND set_config('lock_timeout', '50ms', true) || set_config('synchronous_commit', 'off', true) IS NOT NULL";
 
-/// This is how a hand-off is claimed. It leaves the key's row free for those who join meanwhile, since only
+/// It leaves the key's row free for other readers and for those who join meanwhile, since only
 /// its holder's row changes, and whatever would remove that row waits for this commit and looks again.
 const RENEW: &str = "UPDATE lockattr.holders SET expiry = greatest(expiry, lockattr.now() + $3)
     WHERE id = sha256($1) AND token = $2 AND expiry > lockattr.now() AND set_config('lock_timeout', '50ms', true) IS NOT NULL";

@@ -3,12 +3,11 @@
 use std::time::Duration;
 
 use super::job::{Job, Kind};
-use crate::backend::remote::store::{Answer, Ask, Batch, Report};
+use crate::backend::remote::store::Report;
 use crate::env;
 use crate::types::info::{Holder, LockInfo, Waiter};
 use crate::types::key::Key;
 use crate::types::options::Limit;
-use crate::types::time::millis;
 use crate::types::token::Token;
 
 /// The answer to a request that was not run, since another transaction has locked a row that it needs.
@@ -47,30 +46,6 @@ impl Requests {
     }
 }
 
-pub(super) fn exchange(batch: &Batch) -> String {
-    let mut text = String::from("exchange");
-    text.extend(
-        batch
-            .releases
-            .iter()
-            .map(|release| format!("\nrelease {} {}", release.token.text, millis(release.keep))),
-    );
-    if batch.is_complete {
-        text.push_str("\nonly");
-        text.extend(batch.asks.iter().flat_map(|ask| [" ", &ask.token.text]));
-    }
-    text.extend(batch.asks.iter().map(|Ask { token, terms, waits }| {
-        format!(
-            "\n{} {} {} {}",
-            if *waits { "join" } else { "try" },
-            token.text,
-            millis(terms.ttl),
-            terms.limit.0
-        )
-    }));
-    text
-}
-
 pub(super) fn text(answer: &str) -> Option<String> {
     Some(answer.into())
 }
@@ -79,43 +54,35 @@ pub(super) fn status(answer: &str) -> Option<bool> {
     matches!(answer, "0" | "1").then_some(answer == "1")
 }
 
-pub(super) fn report(answer: &str, asks: usize) -> Option<Report> {
-    let [letters, granted, own, all, holder, ref rest @ ..] =
-        answer.split('\n').collect::<Vec<_>>()[..]
-    else {
+pub(super) fn report(answer: &str, holdings: usize, asks: usize) -> Option<Report> {
+    let [letters, queue, holder] = answer.split('\n').collect::<Vec<_>>()[..] else { return None };
+    let [rival_age, ahead, rival_left] = queue.split(' ').collect::<Vec<_>>()[..] else {
         return None;
     };
-    let ahead = match rest {
-        [] => None,
-        [ahead] => Some(ahead.parse().ok()?),
-        _ => return None,
-    };
-    let (queued, all): (usize, usize) = (own.parse().ok()?, all.parse().ok()?);
     Some(Report {
-        answers: Answer::list(letters, asks)?,
-        granted: granted
-            .split_whitespace()
-            .map(|serial| serial.parse().ok())
-            .collect::<Option<_>>()?,
-        queued,
-        length: Some(all),
-        ahead,
-        // As if each client had as many places as this one.
-        crowd: all / queued.max(1),
+        rival_age: Duration::from_micros(rival_age.parse().ok()?),
+        ahead: ahead.parse().ok()?,
+        rival_time_left: span(rival_left),
         holder: party(holder),
-        ..Report::default()
+        ..Report::of_letters(letters, holdings, asks)?
     })
 }
 
-/// Reads the time left, or `-` for a waiter, then the limit, the token and any remark.
+/// From ms, or `-` for none. A span that has just run out may be negative.
+fn span(word: &str) -> Option<Duration> {
+    Some(Duration::from_millis(word.parse::<i64>().ok()?.max(0).unsigned_abs()))
+}
+
+/// Reads the time left, which a waiter lacks, then the limit, the time held and the token.
 fn party(line: &str) -> Option<Holder> {
-    let mut words = line.splitn(3, ' ');
-    let (left, limit) =
-        (words.next()?.parse().ok().map(Duration::from_millis), Limit(words.next()?.parse().ok()?));
-    let token = words.next()?;
-    Some(match left {
-        Some(_) => Holder::reported(token, left, limit, env::unix_millis()),
-        None => Holder::new(Some(token), None, limit),
+    let [left, limit, held, token] = line.splitn(4, ' ').collect::<Vec<_>>()[..] else {
+        return None;
+    };
+    let party = Holder::new(Some(token), span(left), Limit(limit.parse().ok()?));
+    Some(if party.time_left.is_some() {
+        party.timed(span(held), env::unix_millis())
+    } else {
+        party
     })
 }
 
@@ -140,10 +107,9 @@ pub(super) fn page(answer: &str) -> Option<(String, Vec<Key>)> {
     Some((words.next()?.into(), words.map(key).collect::<Option<_>>()?))
 }
 
-/// Reads a notification: the serial that was granted a key, and that key.
-pub(super) fn hand_off(payload: &str) -> Option<(u64, Key)> {
-    let (serial, hex) = payload.split_once(' ')?;
-    Some((serial.parse().ok()?, key(hex)?))
+/// Reads a notification: a number that only an earlier release uses, and the key to ask for.
+pub(super) fn wake_up(payload: &str) -> Option<Key> {
+    key(payload.split_once(' ')?.1)
 }
 
 fn key(encoded: &str) -> Option<Key> {
@@ -162,16 +128,14 @@ mod tests {
         #[test]
         fn a_report_reads_back(
             letters in "[gqr]{0,5}",
-            granted: Vec<u64>,
-            (queued, left, limit) in any::<(usize, u64, u32)>(),
+            (age, ahead, left, limit) in (any::<u64>(), any::<usize>(), 0..u64::MAX / 2, any::<u32>()),
             token in "[!-~]{1,20}",
         ) {
-            let serials: Vec<_> = granted.iter().map(u64::to_string).collect();
-            let answer = format!("{letters}\n{}\n{queued}\n{queued}\n{left} {limit} {token}", serials.join(" "));
-            prop_assert!(report(&answer, letters.len() + 1).is_none());
-            let report = report(&answer, letters.len()).unwrap();
+            let answer = format!("1{letters}\n{age} {ahead} -\n{left} {limit} - {token}");
+            prop_assert!(report(&answer, 0, letters.len() + 1).is_none());
+            let report = report(&answer, 1, letters.len()).unwrap();
             let holder = report.holder.unwrap();
-            prop_assert_eq!((report.granted, report.queued), (granted, queued));
+            prop_assert_eq!((report.were_held, report.rival_age, report.ahead), (vec![true], Duration::from_micros(age), ahead));
             prop_assert_eq!((holder.token(), holder.limit.0), (Some(&*token), limit));
             prop_assert_eq!(holder.time_left, Some(Duration::from_millis(left)));
         }
@@ -180,18 +144,18 @@ mod tests {
         fn keys_read_back(serial: u64, text in "(?s).{1,20}") {
             let hex = hex::encode(&text);
             let key = Key::from(text);
-            prop_assert_eq!(hand_off(&format!("{serial} {hex}")), Some((serial, key.clone())));
+            prop_assert_eq!(wake_up(&format!("{serial} {hex}")), Some(key.clone()));
             prop_assert_eq!(page(&format!("next {hex} {hex}")), Some(("next".into(), vec![key; 2])));
         }
 
         #[test]
         fn any_answer_is_refused_or_consistent(
-            answer in "[gq]?(\n[0-9]{1,21}){0,3}(\n(-|[0-9]{1,21}) [0-9]{1,11} \\PC{0,20}){0,2}|[0-9]{1,2}(\n[-0-9] 1 \\PC{0,9}){0,3}|[0-9a-fé \n]{0,12}|\\PC{0,20}",
+            answer in "[gq]?(\n[0-9]{1,21} [0-9] -){0,2}(\n(-|[0-9]{1,21}) [0-9]{1,11} - \\PC{0,20}){0,2}|[0-9]{1,2}(\n[-0-9] 1 - \\PC{0,9}){0,3}|[0-9a-fé \n]{0,12}|\\PC{0,20}",
         ) {
-            prop_assert!(report(&answer, 1).is_none_or(|report| report.answers.len() == 1));
+            prop_assert!(report(&answer, 0, 1).is_none_or(|report| report.answers.len() == 1));
             prop_assert!(info(&answer).flatten().is_none_or(|info| info.waiters > 0 || !info.holders.is_empty()));
             prop_assert!(page(&answer).is_none_or(|(_, keys)| keys.len() == answer.matches(' ').count()));
-            prop_assert!(hand_off(&answer).is_none_or(|(_, key)| key.len() * 2 < answer.len()));
+            prop_assert!(wake_up(&answer).is_none_or(|key| key.len() * 2 < answer.len()));
             prop_assert_eq!(status(&answer) == Some(true), answer == "1");
         }
     }

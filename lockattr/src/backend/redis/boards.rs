@@ -29,7 +29,7 @@ impl Boards for Net {
     fn names(&self, start: &str) -> Pending<Vec<Key>> {
         let (net, start) = (self.clone(), start.to_owned());
         Box::pin(async move {
-            let (mut names, mut scan) = (Vec::new(), net.scan(&start, "string").await?);
+            let (mut names, mut scan) = (Vec::new(), net.scan(&start, Some("string")).await?);
             while let Some(page) = scan.next_page().await? {
                 names.extend(page);
             }

@@ -1,14 +1,15 @@
 //! The native script on a real Redis, for `backend/model_test.rs`.
 
+use std::collections::BTreeSet;
 use std::num::NonZero;
 
 use lockattr_tests::Server;
 use redis::{Commands, FromRedisValue, Value};
 
-use super::transport::parse;
-use super::wire::{self, RawHolder};
-use crate::backend::model_test::{CLIENTS, EPOCH, Machine, Snapshot, serial};
-use crate::backend::remote::store::{Batch, Report};
+use super::wire;
+use crate::backend::model_test::{CLIENTS, EPOCH, Machine};
+use crate::backend::remote::store::{Answer, Batch, Report};
+use crate::types::info::LockInfo;
 use crate::types::options::Terms;
 use crate::types::time::millis;
 use crate::types::token::Token;
@@ -18,99 +19,76 @@ pub(in crate::backend) struct Lua {
     script: redis::Script,
     key: String,
     elapsed: u64,
+    clients_listen: bool,
 }
 
 impl Lua {
-    pub(in crate::backend) fn new(server: &Server, key: &str) -> Self {
+    pub(in crate::backend) fn new(server: &Server, key: &str, clients_listen: bool) -> Self {
         let source = [include_str!("scripts/clock_test.lua"), &super::native::source()].concat();
         let script = redis::Script::new(&source);
-        Self { redis: server.connect().unwrap(), script, key: key.into(), elapsed: 0 }
+        Self {
+            redis: server.connect().unwrap(),
+            script,
+            key: key.into(),
+            elapsed: 0,
+            clients_listen,
+        }
     }
 
     fn call<T: FromRedisValue>(&mut self, verb: &str, arguments: &[&str]) -> T {
         let mut call = self.script.key(&self.key);
-        call.arg(verb)
-            .arg("wake:")
-            .arg("")
-            .arg(arguments)
-            .arg(EPOCH + self.elapsed)
-            .invoke(&mut self.redis)
-            .unwrap()
+        call.arg(verb).arg("").arg("").arg(arguments);
+        call.arg(self.clients_listen).arg(EPOCH + self.elapsed).invoke(&mut self.redis).unwrap()
     }
 }
 
 impl Machine for Lua {
+    fn grants_tickets(&self) -> bool {
+        self.clients_listen
+    }
+
     fn set_clock(&mut self, elapsed: u64) {
         self.elapsed = elapsed;
     }
 
+    /// `SET NX` would go by the real clock.
+    fn try_lock(&mut self, client: usize, token: &Token, terms: Terms) -> bool {
+        self.exchange(client, &Batch::one_try(token, terms)).answers == [Answer::Granted]
+    }
+
     fn exchange(&mut self, client: usize, batch: &Batch) -> Report {
-        let steps = wire::steps(batch, self.elapsed);
-        let (report,): (Value,) = self.call("exchange", &[CLIENTS[client], "", &steps]);
-        wire::report(report, batch.asks.len()).unwrap()
+        let steps = batch.to_string();
+        let (report,): (Value,) = self.call("exchange", &[CLIENTS[client], "", "", &steps]);
+        wire::report(report, batch.holdings(), batch.asks.len()).unwrap()
     }
 
-    fn renew(&mut self, token: &Token, terms: Terms, remark: Option<&str>, bulk: bool) -> bool {
-        let arguments = [&*token.text, &millis(terms.ttl).to_string()];
-        match remark {
-            Some(remark) => self.call("renew", &[arguments[0], arguments[1], remark]),
-            None if bulk => self.call::<(bool,)>("renew_all", &arguments).0,
-            None => self.call("renew", &arguments),
-        }
+    fn renew(&mut self, token: &Token, ttl: u64) -> bool {
+        self.call::<(bool,)>("renew", &[&token.text, &ttl.to_string()]).0
     }
 
-    fn release(&mut self, _client: usize, token: &Token, keep: u64, bulk: bool) -> bool {
-        if bulk && keep == 0 {
-            return self.call::<(bool,)>("release_all", &[&token.text]).0;
-        }
-        self.call("release", &[&token.text, &keep.to_string()])
+    fn release(&mut self, token: &Token, keep: u64) -> bool {
+        self.call::<(bool,)>("release", &[&token.text, &keep.to_string()]).0
     }
 
     fn transfer(&mut self, from: &Token, to: &Token, terms: Terms) -> bool {
         self.call("transfer", &[&to.text, &millis(terms.ttl).to_string(), &from.text])
     }
 
-    fn force(&mut self) -> bool {
-        self.call("force", &[])
+    fn force(&mut self, only: Option<&str>) -> bool {
+        self.call("force", &[only.unwrap_or_default()])
     }
 
-    fn wake_ups(&mut self) -> Vec<(usize, u64)> {
+    fn wake_ups(&mut self) -> BTreeSet<usize> {
         let messages: Vec<String> = self.redis.lpop("published", NonZero::new(999)).unwrap();
-        let read = |message: &String| {
-            let numbers: Vec<u64> =
-                message.split(' ').take(3).map(|field| field.parse().unwrap()).collect();
-            (numbers[0] as usize, numbers[1] + numbers[2])
-        };
-        messages.iter().map(read).collect()
+        let client = |message: &String| CLIENTS.iter().position(|id| message.starts_with(id));
+        messages.iter().map(|message| client(message).unwrap()).collect()
     }
 
-    fn snapshot(&mut self) -> Snapshot {
-        let (waiters, holders, queue): (usize, Vec<Value>, Vec<Value>) = self.call("inspect", &[]);
-        let raw = |value| parse::<RawHolder>(value).unwrap();
-        let holders = holders.into_iter().map(raw);
-        Snapshot {
-            holders: holders
-                .map(|(token, left, limit)| (serial(&token), left as u64, limit))
-                .collect(),
-            waiters,
-            queue: queue.into_iter().map(|value| serial(&raw(value).0)).collect(),
-            is_stored: self.redis.exists(&self.key).unwrap(),
-        }
+    fn inspect(&mut self) -> Option<LockInfo> {
+        wire::info(self.call("inspect", &[])).unwrap()
     }
-}
 
-#[test]
-fn a_key_that_expires_inside_the_script_leaves_no_fragment() {
-    use crate::types::options::Limit;
-
-    let server = Server::start();
-    let mut lua = Lua::new(&server, "k");
-    let terms = Terms { ttl: std::time::Duration::from_secs(1), limit: Limit(2), renewed: false };
-    let tokens = [0, 1].map(|serial| Token::from_text(&format!("lockattr1:aa:{serial}:1:host:")));
-    for token in &tokens {
-        assert!(lua.try_lock(0, token, terms));
+    fn is_stored(&mut self) -> bool {
+        self.redis.exists(&self.key).unwrap()
     }
-    server.run(&["SET", "stall", "1"]);
-    lua.release(0, &tokens[0], 0, false);
-    assert_eq!(server.get("k"), None);
 }

@@ -10,20 +10,20 @@ use super::transport::{Listener, Net, Plan, Purpose, Request, Script};
 use super::{probe, wire};
 use crate::backend::remote::Lines;
 use crate::backend::remote::store::{
-    Abilities, Attempt, Batch, GRACE, Holding, Report, Sent, Store,
+    Abilities, Attempt, Award, Batch, GRACE, Holding, Report, Sent, Store,
 };
 use crate::backend::{Boards, Description, Fence, Pending, Queries, Settings};
 use crate::types::error::LockError;
 use crate::types::info::LockInfo;
 use crate::types::key::{Key, Prefix};
 use crate::types::options::{Limit, Terms};
-use crate::types::time::{deadline_after, millis};
+use crate::types::time::millis;
 use crate::types::token::{Mint, Token};
 
 /// The parts that come before a script's verbs.
 fn preamble() -> String {
     let (bare, record) = (include_str!("scripts/bare.lua"), include_str!("scripts/record.lua"));
-    format!("{bare}local GRACE = {}\n{record}", GRACE.as_millis())
+    format!("{bare}local GRACE_MS = {}\n{record}", GRACE.as_millis())
 }
 
 pub(super) fn source() -> String {
@@ -31,6 +31,11 @@ pub(super) fn source() -> String {
 }
 
 static LOCK: LazyLock<Script> = LazyLock::new(|| Script::new(source()));
+static FROM_FORMAT_1: LazyLock<Script> = LazyLock::new(|| {
+    Script::new(
+        preamble() + include_str!("scripts/format_1.lua") + include_str!("scripts/lock.lua"),
+    )
+});
 static FENCE: LazyLock<Script> =
     LazyLock::new(|| Script::new(preamble() + include_str!("scripts/fence.lua")));
 
@@ -43,19 +48,16 @@ pub(super) struct Native {
     channels: Arc<str>,
     /// On a quorum's server, a key's releases are announced on this, then the key.
     announcements: Option<Arc<str>>,
-    /// The zero of the clock readings that waiters leave in Redis.
-    epoch: Instant,
 }
 
 impl Native {
     pub(super) fn new(plan: Plan, settings: &Settings, mint: &Mint, lines: Arc<Lines>) -> Self {
-        let epoch = Instant::now();
-        let listener = wire::listener(lines, move |lines, _channel, text| {
-            if let Some((key, serial, from, span)) = hand_off(text, epoch) {
-                lines.hand_off(key, serial, from, span);
-            }
+        let listener = wire::listener(lines, |lines, _channel, text| match wake_up(text) {
+            Some((key, Award { serial: 0, .. })) => lines.wake(key),
+            Some((key, award)) => lines.grant(key, award),
+            None => {}
         });
-        Self { epoch, ..Self::listening(plan, settings, mint, listener) }
+        Self::listening(plan, settings, mint, listener)
     }
 
     /// One server of a quorum. Its requests go out even once the vote is decided.
@@ -75,7 +77,6 @@ impl Native {
             prefix: settings.prefix(),
             channels: format!("{}lockattr:wake:", settings.prefix().as_str()).into(),
             announcements: None,
-            epoch: Instant::now(),
         }
     }
 
@@ -92,8 +93,12 @@ impl Native {
     }
 
     fn request(&self, verb: &'static str, key: &Key) -> Request {
+        self.request_of(&LOCK, verb, key)
+    }
+
+    fn request_of(&self, script: &'static Script, verb: &'static str, key: &Key) -> Request {
         let request =
-            Request::script(&LOCK, key).arg(verb).arg(self.net.beside(key, &self.channels));
+            Request::script(script, key).arg(verb).arg(self.net.beside(key, &self.channels));
         self.for_vote(request.arg(self.net.sharding()))
     }
 
@@ -107,29 +112,38 @@ impl Native {
             Some(base) => request.arg(base),
             None => request.arg(""),
         };
-        // A full server can fail an ask, and would fail the other keys' requests with it.
-        let request = if batch.asks.is_empty() {
-            request.mergeable()
-        } else {
-            request.listed().purpose(Purpose::Grant)
+        // A full server can fail an ask, so releases alone are never merged with one.
+        let request = match batch.asks.is_empty() {
+            true => request.arg("releases"),
+            false => request.arg("asks").purpose(Purpose::Grant),
         };
-        request
-            .arg(wire::steps(batch, u64::try_from(self.epoch.elapsed().as_millis()).unwrap_or(0)))
+        // Merged requests move ahead of others, and a single attempt must follow its task's last release.
+        let is_attempt = !batch.listens && !batch.asks.is_empty();
+        let request = if is_attempt { request.listed() } else { request.mergeable() };
+        request.arg(batch.to_string())
     }
 }
 
-/// Reads `serial stamp span key`.
-fn hand_off(message: &str, epoch: Instant) -> Option<(&str, u64, Instant, Duration)> {
-    let mut fields = message.splitn(4, ' ');
+/// Reads `SERIAL STAMP AFTER RIVAL_AGE KEY`, with the spans in µs. A serial of 0 grants nothing.
+fn wake_up(message: &str) -> Option<(&str, Award)> {
+    let mut fields = message.splitn(5, ' ');
     let mut number = || fields.next()?.parse::<u64>().ok();
-    let (serial, stamp, span) = (number()?, number()?, number()?);
-    let from = deadline_after(epoch, Duration::from_millis(stamp))?;
-    Some((fields.next()?, serial, from, Duration::from_millis(span)))
+    let award = Award {
+        serial: number()?,
+        stamp: number()?,
+        after: Duration::from_micros(number()?),
+        rival_age: Duration::from_micros(number()?),
+    };
+    Some((fields.next()?, award))
 }
 
 impl Store for Native {
     fn abilities(&self, key: &Key) -> Abilities {
-        Abilities { has_queue: true, confirms_grants: self.net.waits_for_replicas(key) }
+        Abilities {
+            has_queue: true,
+            has_wake_ups: !self.net.lacks_wake_ups(),
+            confirms_grants: self.net.waits_for_replicas(key),
+        }
     }
 
     fn try_lock(&self, key: &Key, token: &Token, terms: Terms) -> Sent<Attempt> {
@@ -157,52 +171,31 @@ impl Store for Native {
         wire::exchange(&self.net, request, batch)
     }
 
-    fn renew(
-        &self,
-        holding: &Holding,
-        ttl: Duration,
-        remark: Option<&str>,
-        until: Option<Instant>,
-    ) -> Pending<bool> {
-        let Holding { key, token, is_alone } = holding;
-        // The bulk verbs read whole values, which is cheap only where no queue is likely.
-        let request = if *is_alone && remark.is_none() {
-            self.request("renew_all", key).mergeable()
-        } else {
-            self.request("renew", key)
-        };
-        let request = request.arg(&token.text).arg(millis(ttl));
-        let request =
-            remark.into_iter().fold(request, |request, remark| request.arg(remark.to_owned()));
+    fn renew(&self, holding: &Holding, ttl: Duration, until: Option<Instant>) -> Pending<bool> {
+        let request = self.request("renew", &holding.key).mergeable();
+        let request = request.arg(&holding.token.text).arg(millis(ttl));
         wire::send(&self.net, request.replicated().urgent(until).patience(ttl / 8), wire::STATUS)
     }
 
     fn release(&self, holding: &Holding, keep: Duration) -> Pending<bool> {
-        let Holding { key, token, is_alone } = holding;
-        let request = if *is_alone && keep.is_zero() {
-            self.request("release_all", key).mergeable().arg(&token.text)
-        } else {
-            self.request("release", key).arg(&token.text).arg(millis(keep))
-        };
-        wire::send(&self.net, request, wire::STATUS)
+        let request = self.request("release", &holding.key).mergeable();
+        wire::send(&self.net, request.arg(&holding.token.text).arg(millis(keep)), wire::STATUS)
     }
 
     fn transfer(&self, from: &Token, to: &Holding, terms: Terms) -> Sent<bool> {
-        let request = self.request("transfer", &to.key).arg(&to.token.text).arg(millis(terms.ttl));
-        let request = request.arg(&from.text).purpose(Purpose::Grant);
-        wire::send_tracked(&self.net, request.replicated(), wire::STATUS)
+        let script = if from.is_format_1() { &FROM_FORMAT_1 } else { &LOCK };
+        let request = self.request_of(script, "transfer", &to.key);
+        let request = request.arg(&to.token.text).arg(millis(terms.ttl)).arg(&from.text);
+        wire::send_tracked(&self.net, request.purpose(Purpose::Grant).replicated(), wire::MOVED)
     }
 
     fn inspect(&self, key: &Key) -> Pending<Option<LockInfo>> {
         wire::send(&self.net, self.request("inspect", key).purpose(Purpose::Inspection), wire::INFO)
     }
 
-    fn force_release(&self, key: &Key) -> Pending<bool> {
-        wire::send(&self.net, self.request("force", key).even_if_abandoned(), wire::FORCED)
-    }
-
-    fn lacks_wake_ups(&self) -> bool {
-        self.net.lacks_wake_ups()
+    fn force_release(&self, key: &Key, only: Option<&str>) -> Pending<bool> {
+        let request = self.request("force", key).arg(only.unwrap_or_default().to_owned());
+        wire::send(&self.net, request.even_if_abandoned(), wire::FORCED)
     }
 
     fn outage(&self, key: &Key) -> Option<LockError> {
@@ -210,7 +203,7 @@ impl Store for Native {
     }
 
     fn ping(&self) -> Pending<()> {
-        Box::pin(probe::ping(self.net.clone(), self.prefix.clone(), "string"))
+        Box::pin(probe::ping(self.net.clone(), self.prefix.clone(), "native"))
     }
 }
 
@@ -227,10 +220,8 @@ impl Queries for Native {
     fn keys(&self, start: &str) -> Pending<Vec<Key>> {
         let (this, start) = (self.clone(), start.to_owned());
         Box::pin(async move {
-            wire::lock_keys(&this.net, &start, "string", |key| {
-                this.request("is_lock", key).mergeable()
-            })
-            .await
+            let is_lock = |key: &Key| this.request("is_lock", key).mergeable();
+            wire::lock_keys(&this.net, &start, None, is_lock).await
         })
     }
 
@@ -253,15 +244,15 @@ mod tests {
         #![proptest_config(seeded())]
 
         #[test]
-        fn a_hand_off_reads_back(serial: u64, stamp in 0..99_999_999_999_u64, span: u64, key in "(?s).{1,20}") {
-            let (epoch, ms) = (Instant::now(), Duration::from_millis);
-            let message = format!("{serial} {stamp:011} {span} {key}");
-            prop_assert_eq!(hand_off(&message, epoch), Some((&*key, serial, epoch + ms(stamp), ms(span))));
+        fn a_wake_up_reads_back(serial: u64, stamp: u64, after: u64, age: u64, key in "(?s).{1,20}") {
+            let message = format!("{serial} {stamp} {after} {age} {key}");
+            let (after, rival_age) = (Duration::from_micros(after), Duration::from_micros(age));
+            prop_assert_eq!(wake_up(&message), Some((&*key, Award { serial, stamp, after, rival_age })));
         }
 
         #[test]
-        fn any_message_is_ignored_or_ends_in_its_key(message in "([0-9]{1,21} ){0,4}\\PC{0,8}") {
-            prop_assert!(hand_off(&message, Instant::now()).is_none_or(|(key, ..)| message.ends_with(key)));
+        fn any_message_is_ignored_or_ends_in_its_key(message in "([0-9]{1,21} ){0,5}\\PC{0,8}") {
+            prop_assert!(wake_up(&message).is_none_or(|(key, _)| message.ends_with(key)));
         }
     }
 }

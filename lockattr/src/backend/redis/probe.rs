@@ -12,7 +12,7 @@ use crate::types::key::{Key, Prefix};
 
 static PROBE: LazyLock<Script> = LazyLock::new(|| Script::new(include_str!("scripts/probe.lua")));
 
-/// `format` is the Redis type of the locks.
+/// `format` is `native` or `redisson`.
 pub(super) async fn ping(net: Net, prefix: Prefix, format: &'static str) -> Result<()> {
     let names = net.survey(&format!("{}lockattr:ping:", prefix.as_str())).await?;
     let on_each = names.into_iter().map(async |name| {

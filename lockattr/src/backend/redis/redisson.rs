@@ -60,7 +60,11 @@ fn helper_name(kind: &str, key: &str) -> String {
 
 impl Store for Redisson {
     fn abilities(&self, key: &Key) -> Abilities {
-        Abilities { has_queue: false, confirms_grants: self.net.waits_for_replicas(key) }
+        Abilities {
+            has_queue: false,
+            has_wake_ups: !self.net.lacks_wake_ups(),
+            confirms_grants: self.net.waits_for_replicas(key),
+        }
     }
 
     fn supports(&self, limit: Limit) -> Result<()> {
@@ -73,13 +77,12 @@ impl Store for Redisson {
     }
 
     fn try_lock(&self, key: &Key, token: &Token, terms: Terms) -> Sent<Attempt> {
-        let request =
-            self.request("exchange", key).arg(wire::steps(&Batch::one_try(token, terms), 0));
+        let request = self.request("exchange", key).arg(Batch::one_try(token, terms).to_string());
         wire::send_tracked(&self.net, request.purpose(Purpose::Grant).replicated(), wire::ATTEMPT)
     }
 
     fn exchange(&self, key: &Key, batch: &Batch) -> Sent<Report> {
-        let mut request = self.request("exchange", key).arg(wire::steps(batch, 0));
+        let mut request = self.request("exchange", key).arg(batch.to_string());
         if !batch.asks.is_empty() {
             request = request.purpose(Purpose::Grant);
         }
@@ -89,13 +92,7 @@ impl Store for Redisson {
         wire::exchange(&self.net, request, batch)
     }
 
-    fn renew(
-        &self,
-        holding: &Holding,
-        ttl: Duration,
-        _remark: Option<&str>,
-        until: Option<Instant>,
-    ) -> Pending<bool> {
+    fn renew(&self, holding: &Holding, ttl: Duration, until: Option<Instant>) -> Pending<bool> {
         let request = self.request("renew", &holding.key).arg(&holding.token.text).arg(millis(ttl));
         wire::send(&self.net, request.replicated().urgent(until).patience(ttl / 8), wire::STATUS)
     }
@@ -115,12 +112,9 @@ impl Store for Redisson {
         wire::send(&self.net, self.request("inspect", key), wire::INFO)
     }
 
-    fn force_release(&self, key: &Key) -> Pending<bool> {
-        wire::send(&self.net, self.request("force", key), wire::FORCED)
-    }
-
-    fn lacks_wake_ups(&self) -> bool {
-        self.net.lacks_wake_ups()
+    fn force_release(&self, key: &Key, only: Option<&str>) -> Pending<bool> {
+        let request = self.request("force", key).arg(only.unwrap_or_default().to_owned());
+        wire::send(&self.net, request, wire::FORCED)
     }
 
     fn outage(&self, key: &Key) -> Option<LockError> {
@@ -128,7 +122,7 @@ impl Store for Redisson {
     }
 
     fn ping(&self) -> Pending<()> {
-        Box::pin(probe::ping(self.net.clone(), self.prefix.clone(), "hash"))
+        Box::pin(probe::ping(self.net.clone(), self.prefix.clone(), "redisson"))
     }
 }
 
@@ -152,7 +146,8 @@ impl Queries for Redisson {
     fn keys(&self, start: &str) -> Pending<Vec<Key>> {
         let (this, start) = (self.clone(), start.to_owned());
         Box::pin(async move {
-            wire::lock_keys(&this.net, &start, "hash", |key| this.request("is_lock", key)).await
+            wire::lock_keys(&this.net, &start, Some("hash"), |key| this.request("is_lock", key))
+                .await
         })
     }
 

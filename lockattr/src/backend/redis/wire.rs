@@ -1,6 +1,5 @@
 //! The arguments and replies that `lock.lua` and `redisson.lua` have in common.
 
-use std::fmt::Write;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -10,7 +9,7 @@ use redis::{FromRedisValue, Value};
 
 use super::transport::{Listener, Net, News, Reply, Request, odd_reply, parse};
 use crate::backend::remote::Lines;
-use crate::backend::remote::store::{Answer, Ask, Attempt, Batch, Report, Sent};
+use crate::backend::remote::store::{Attempt, Batch, Report, Sent};
 use crate::backend::{Fence, Pending};
 use crate::env;
 use crate::types::error::{LockError, Result};
@@ -18,14 +17,13 @@ use crate::types::info::{Holder, LockInfo, Waiter};
 use crate::types::key::Key;
 use crate::types::options::Limit;
 use crate::types::receipt::Receipt;
-use crate::types::time::millis;
 
 /// A line's request avoids a connection that has been silent for this long. It is below the silence after
 /// which the line sends again, so that the repeat takes another connection.
 const STALLED: Duration = Duration::from_millis(150);
 
-/// Token and remark, milliseconds left, limit.
-pub(super) type RawHolder = (String, i64, u32);
+/// Token, ms left, limit, and ms held. A span that is unknown is negative.
+type RawHolder = (String, i64, u32, i64);
 
 /// The replies that a request can have, and what they mean.
 pub(super) struct Reader<T> {
@@ -38,6 +36,8 @@ pub(super) const SET: Reader<Attempt> =
 pub(super) const ATTEMPT: Reader<Attempt> = Reader { fits: is_report, read: attempt };
 pub(super) const STATUS: Reader<bool> =
     Reader { fits: |reply| matches!(reply, Value::Int(0 | 1)), read: confirmed };
+pub(super) const MOVED: Reader<bool> =
+    Reader { fits: |reply| matches!(reply, Value::Int(-1..=1)), read: moved };
 pub(super) const FORCED: Reader<bool> =
     Reader { fits: |reply| matches!(reply, Value::Int(-1..=1)), read: forced };
 const IS_LOCK: Reader<bool> =
@@ -48,7 +48,8 @@ pub(super) const CONFIRMED_FENCE: Reader<Fence> = Reader {
     fits: |reply| matches!(fields(reply), [Value::Int(1..), Value::Int(0 | 1)]),
     read: |reply| fence(reply).map(|(number, is_confirmed)| Fence { number, is_confirmed }),
 };
-pub(super) const INFO: Reader<Option<LockInfo>> = Reader { fits: is_info, read: info };
+pub(super) const INFO: Reader<Option<LockInfo>> =
+    Reader { fits: is_info, read: |reply| info(reply.value) };
 
 /// Passes a connection's news on to `lines`. `on_message` gets each channel and text that is published.
 pub(super) fn listener(
@@ -72,9 +73,9 @@ pub(super) fn send_tracked<T: 'static>(net: &Net, request: Request, reader: Read
 }
 
 pub(super) fn exchange(net: &Net, request: Request, batch: &Batch) -> Sent<Report> {
-    let (receipt, asks) = (Receipt::default(), batch.asks.len());
+    let (receipt, holdings, asks) = (Receipt::default(), batch.holdings(), batch.asks.len());
     let reply = net.send(request.patience(STALLED).tracked(&receipt).expecting(is_report));
-    Sent { reply: Box::pin(reply.map(move |reply| report(reply?.value, asks))), receipt }
+    Sent { reply: Box::pin(reply.map(move |reply| report(reply?.value, holdings, asks))), receipt }
 }
 
 fn fields(reply: &Value) -> &[Value] {
@@ -82,57 +83,41 @@ fn fields(reply: &Value) -> &[Value] {
 }
 
 fn is_holder(reply: &Value) -> bool {
-    matches!(fields(reply), [Value::BulkString(_), Value::Int(_), Value::Int(_)])
+    matches!(fields(reply), [Value::BulkString(_), Value::Int(_), Value::Int(_), Value::Int(_)])
 }
 
 fn is_report(reply: &Value) -> bool {
-    matches!(fields(reply), [Value::BulkString(_), Value::Array(_), Value::Int(_), Value::Int(_), holder, length @ ..]
-        if is_holder(holder) && matches!(length, [] | [Value::Int(_)]))
+    matches!(fields(reply), [Value::BulkString(_), Value::Int(_), Value::Int(_), Value::Int(_), holder] if is_holder(holder))
 }
 
 fn is_info(reply: &Value) -> bool {
     matches!(fields(reply), [Value::Int(_), Value::Array(holders), Value::Array(queue)] if holders.iter().chain(queue).all(is_holder))
 }
 
-/// The stamp has a fixed width, so that a check-in can overwrite the last.
-pub(super) fn steps(batch: &Batch, stamp: u64) -> String {
-    let mut text = format!("{stamp:011}{}", if batch.is_complete { " complete" } else { "" });
-    for release in &batch.releases {
-        let _ = write!(text, "\nrelease {} {}", release.token.text, millis(release.keep));
-    }
-    for Ask { token, terms, waits } in &batch.asks {
-        let manner = if *waits { "join" } else { "try" };
-        let _ = write!(
-            text,
-            "\nacquire {} {} {} {manner}",
-            token.text,
-            millis(terms.ttl),
-            terms.limit.0
-        );
-    }
-    text
+fn span(millis: i64) -> Option<Duration> {
+    u64::try_from(millis).ok().map(Duration::from_millis)
 }
 
-fn holder((token, left, limit): RawHolder) -> Holder {
-    let time_left = u64::try_from(left).ok().map(Duration::from_millis);
-    Holder::reported(&token, time_left, Limit(limit), env::unix_millis())
+fn holder((token, left, limit, held): RawHolder) -> Holder {
+    let token = Some(&*token).filter(|token| !token.is_empty());
+    Holder::new(token, span(left), Limit(limit)).timed(span(held), env::unix_millis())
 }
 
-pub(super) fn report(mut value: Value, asks: usize) -> Result<Report> {
-    let length = match &mut value {
-        Value::Array(fields) if fields.len() == 6 => fields.pop().map(parse).transpose()?,
-        _ => None,
-    };
-    let (letters, granted, queued, crowd, raw): (String, Vec<u64>, usize, usize, RawHolder) =
+pub(super) fn report(value: Value, holdings: usize, asks: usize) -> Result<Report> {
+    let (letters, rival_age, ahead, rival_left, raw): (String, u64, usize, i64, RawHolder) =
         parse(value)?;
-    let answers = Answer::list(&letters, asks).ok_or_else(odd_reply)?;
-    let holder = (!raw.0.is_empty() || raw.1 != 0).then(|| holder(raw));
-    Ok(Report { answers, granted, queued, length, crowd, holder, ..Report::default() })
+    Ok(Report {
+        rival_age: Duration::from_micros(rival_age),
+        ahead,
+        rival_time_left: span(rival_left),
+        holder: (!raw.0.is_empty() || raw.1 != 0).then(|| holder(raw)),
+        ..Report::of_letters(&letters, holdings, asks).ok_or_else(odd_reply)?
+    })
 }
 
 /// The reply to `one_try`. A yes counts only once the replicas have it.
 fn attempt(reply: Reply) -> Result<Attempt> {
-    match report(reply.value, 1)?.of_one_try() {
+    match report(reply.value, 0, 1)?.of_one_try() {
         Attempt::Granted => reply.replicated.map(|()| Attempt::Granted),
         held => Ok(held),
     }
@@ -155,9 +140,9 @@ fn fence<T: FromRedisValue>(reply: Reply) -> Result<T> {
     reply.replicated.and_then(|()| parse(reply.value))
 }
 
-fn info(reply: Reply) -> Result<Option<LockInfo>> {
-    let (waiters, holders, queue): (usize, Vec<Value>, Vec<Value>) = parse(reply.value)?;
-    let waiter = |(token, _, limit): RawHolder| Waiter::new(&token, Limit(limit));
+pub(super) fn info(value: Value) -> Result<Option<LockInfo>> {
+    let (waiters, holders, queue): (usize, Vec<Value>, Vec<Value>) = parse(value)?;
+    let waiter = |(token, _, limit, _): RawHolder| Waiter::new(&token, Limit(limit));
     let queue = queue.into_iter().map(|raw| parse(raw).map(waiter)).collect::<Result<_>>()?;
     let holders =
         holders.into_iter().map(|raw| parse(raw).map(holder)).collect::<Result<Vec<_>>>()?;
@@ -169,6 +154,15 @@ fn info(reply: Reply) -> Result<Option<LockInfo>> {
     }))
 }
 
+fn moved(reply: Reply) -> Result<bool> {
+    if reply.value == Value::Int(-1) {
+        return Err(LockError::unavailable(
+            "processes of an earlier release share the key: the handle can be resumed once they have left it",
+        ));
+    }
+    confirmed(reply)
+}
+
 fn forced(reply: Reply) -> Result<bool> {
     if reply.value == Value::Int(-1) {
         return Err(LockError::invalid(
@@ -178,11 +172,11 @@ fn forced(reply: Reply) -> Result<bool> {
     confirmed(reply)
 }
 
-/// The keys of one Redis type under `prefix` for which the `is_lock` request answers yes.
+/// The keys under `prefix`, of one Redis type or any, for which the `is_lock` request answers yes.
 pub(super) async fn lock_keys(
     net: &Net,
     prefix: &str,
-    redis_type: &'static str,
+    redis_type: Option<&'static str>,
     is_lock: impl Fn(&Key) -> Request,
 ) -> Result<Vec<Key>> {
     let mut found = Vec::new();
@@ -208,12 +202,11 @@ mod tests {
     }
 
     fn raw_holder(token: &str, left: i64, limit: u32) -> Value {
-        Value::Array(vec![bulk(token), Value::Int(left), Value::Int(limit.into())])
+        Value::Array(vec![bulk(token), Value::Int(left), Value::Int(limit.into()), Value::Int(-1)])
     }
 
     fn report_of(letters: &str, holder: Value) -> Value {
-        let granted = Value::Array(vec![Value::Int(7)]);
-        Value::Array(vec![bulk(letters), granted, Value::Int(2), Value::Int(3), holder])
+        Value::Array(vec![bulk(letters), Value::Int(7), Value::Int(2), Value::Int(3), holder])
     }
 
     proptest! {
@@ -222,10 +215,10 @@ mod tests {
         #[test]
         fn a_report_reads_back(letters in "[gqr]{0,5}", token in "[!-~]{1,20}", left in 0..i64::MAX, limit: u32) {
             let value = report_of(&letters, raw_holder(&token, left, limit));
-            prop_assert!(is_report(&value) && report(value.clone(), letters.len() + 1).is_err());
-            let report = report(value, letters.len()).unwrap();
+            prop_assert!(is_report(&value) && report(value.clone(), 1, letters.len()).is_err());
+            let report = report(value, 0, letters.len()).unwrap();
             let holder = report.holder.unwrap();
-            prop_assert_eq!((&report.granted[..], report.queued, report.crowd), (&[7][..], 2, 3));
+            prop_assert_eq!((report.rival_age.as_micros(), report.ahead, report.rival_time_left), (7, 2, span(3)));
             prop_assert_eq!((holder.token(), holder.limit.0), (Some(&*token), limit));
             prop_assert_eq!(holder.time_left, Some(Duration::from_millis(left.unsigned_abs())));
         }
@@ -246,7 +239,7 @@ mod tests {
 
         #[test]
         fn only_one_reply_means_yes(value in any_reply()) {
-            for reader in [&STATUS, &FORCED, &IS_LOCK] {
+            for reader in [&STATUS, &MOVED, &FORCED, &IS_LOCK] {
                 prop_assert_eq!(read(reader, value.clone()) == Some(true), value == Value::Int(1));
             }
             prop_assert_eq!(matches!(read(&SET, value.clone()), Some(Attempt::Granted)), value == Value::Okay);

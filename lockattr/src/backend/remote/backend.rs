@@ -9,10 +9,9 @@ use futures_util::future::{BoxFuture, try_join};
 use tokio::sync::Notify;
 use tokio::time::Instant;
 
-use super::store::Holding;
-use super::timing::trusted_until;
+use super::trust::trusted_until;
 use super::{PendingRelease, Remote, acquire, claim};
-use crate::backend::{Backend, Bid, Grant, Pending, Queries, retry};
+use crate::backend::{Backend, Bid, Grant, Pending, Queries, RollCall, retry};
 use crate::env;
 use crate::types::error::Result;
 use crate::types::info::LockInfo;
@@ -70,18 +69,16 @@ impl Backend for Remote {
         &*self.store
     }
 
+    fn roll_call(&self) -> &Arc<RollCall> {
+        &self.roll_call
+    }
+
     fn inspect(&self, key: &Key) -> Pending<Option<LockInfo>> {
-        let backlog = self.lines.peek(key, |line| line.unseen(Instant::now())).unwrap_or(0);
-        let with_backlog =
-            move |info: LockInfo| LockInfo { waiters: info.waiters + backlog, ..info };
-        Box::pin(self.store.inspect(key).map_ok(move |info| info.map(with_backlog)))
+        self.store.inspect(key)
     }
 
     fn force_release(&self, key: &Key, only: Option<&str>) -> Pending<bool> {
-        let Some(text) = only else { return self.store.force_release(key) };
-        // Its serial is another client's, and must not be taken for one of ours.
-        let token = Token { text: text.into(), serial: 0 };
-        self.store.release(&Holding { key: key.clone(), token, is_alone: false }, Duration::ZERO)
+        self.store.force_release(key, only)
     }
 
     fn ping(self: Arc<Self>) -> Pending<()> {

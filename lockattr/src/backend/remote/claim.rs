@@ -1,28 +1,25 @@
 //! A key that a server has granted, and the ways to give it back.
 //!
-//! A release is sent once on the caller's own connection, where there is a caller to see it through.
-//! Whatever is left unconfirmed goes to the releaser of the key's line.
+//! If the client has callers waiting for the key, the claim goes back to their line, which hands it over or
+//! releases it. Otherwise the release is sent once on the caller's own connection, where there is a caller
+//! to see it through. Whatever is left unconfirmed goes to the line's releaser.
 
 use std::ops::Range;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use futures_util::{FutureExt, TryFutureExt};
-use tokio::sync::oneshot;
 use tokio::time::Instant;
 
 use super::Remote;
-use super::line::{Line, Run};
-use super::lines::poll;
+use super::line::{Line, Verdict};
 use super::releaser::{PendingRelease, Watchers};
-use super::remark::Remark;
 use super::store::{Holding, Sent};
-use super::timing::trusted_until;
-use crate::backend::{Abandoned, Bid, Claim, Grant, Pending, ReleaseOptions};
+use super::trust::{is_nearly_whole, is_worth_taking, trusted_until};
+use crate::backend::{Abandoned, Bid, Claim, Grant, Owner, Pending, ReleaseOptions};
 use crate::env;
 use crate::types::error::{LockError, Result};
-use crate::types::locked;
 use crate::types::options::Terms;
 use crate::types::receipt::Receipt;
 use crate::types::telemetry::Site;
@@ -38,32 +35,43 @@ pub(super) struct RemoteClaim {
     longest: AtomicU64,
     /// A request with this token that was never answered.
     pub(super) doubt: Option<Receipt>,
-    /// `None` for most, which found their key free.
-    pub(super) history: Option<Box<History>>,
+    /// Its call's time in the line. It is boxed, since most calls find their key free.
+    pub(super) waited: Option<Box<Range<Instant>>>,
     is_ended: bool,
 }
 
-/// How a claim came about.
-#[derive(Default)]
-pub(super) struct History {
-    /// Its call's time in the line.
-    pub(super) waited: Option<Range<Instant>>,
-    pub(super) run: Option<Run>,
-    pub(super) remark: Option<Remark>,
-}
-
 impl RemoteClaim {
-    pub(super) fn new(remote: Arc<Remote>, holding: Holding, bid: &Bid) -> Box<Self> {
-        let (site, longest) = (bid.site, millis(bid.terms.ttl).into());
+    pub(super) fn new(remote: &Arc<Remote>, bid: &Bid, token: Token, is_alone: bool) -> Box<Self> {
         Box::new(Self {
-            remote,
-            holding,
-            site,
-            longest,
+            remote: remote.clone(),
+            holding: Holding { key: bid.key.clone(), token, is_alone },
+            site: bid.site,
+            longest: millis(bid.terms.ttl).into(),
             doubt: None,
-            history: None,
+            waited: None,
             is_ended: false,
         })
+    }
+
+    /// The deadline under which a body may start. It takes a renewal, unless the lease is `trusted` for
+    /// most of its `ttl`. `None` if that finds the key gone.
+    pub(super) async fn ready_for_body(
+        &self,
+        trusted: Option<Instant>,
+        terms: Terms,
+    ) -> Result<Option<Instant>> {
+        let sent = Instant::now();
+        if trusted.is_some_and(|until| is_nearly_whole(until, terms, sent)) {
+            return Ok(trusted);
+        }
+        if !self.extend(terms, None).await? {
+            return Ok(None);
+        }
+        let (until, now) = (trusted_until(sent, terms.ttl), Instant::now());
+        if !is_worth_taking(until, terms, now) {
+            return Err(LockError::too_late(now - sent));
+        }
+        Ok(Some(until))
     }
 
     pub(super) async fn take_over(
@@ -71,8 +79,8 @@ impl RemoteClaim {
         bid: Bid,
         from: Token,
     ) -> Result<Option<Grant>> {
-        let holding = Holding { key: bid.key.clone(), token: bid.token.clone(), is_alone: false };
-        let (mut claim, mut unanswered) = (Self::new(remote, holding, &bid), None);
+        let mut claim = Self::new(&remote, &bid, bid.token.clone(), false);
+        let mut unanswered = None;
         loop {
             let sent = Instant::now();
             let Sent { reply, receipt } =
@@ -90,32 +98,58 @@ impl RemoteClaim {
         }
     }
 
-    /// Ends a batched turn. True if the next waiter has the key, and there is nothing to release.
-    fn pass_on(&mut self, options: ReleaseOptions) -> bool {
-        let Some(run) = self.history.as_mut().and_then(|history| history.run.take()) else {
-            return false;
+    fn pending_release(
+        &mut self,
+        keep_until: Option<Instant>,
+        watchers: Watchers,
+    ) -> PendingRelease {
+        self.is_ended = true;
+        PendingRelease {
+            token: self.holding.token.clone(),
+            ttl: Duration::from_millis(*self.longest.get_mut()),
+            keep_until,
+            doubt: self.doubt.take(),
+            watchers,
+        }
+    }
+
+    /// Ends its turn in the line, if the line has a use for the key. The server's next reply gives the verdict.
+    fn return_to_line(&mut self, options: ReleaseOptions, site: Option<Site>) -> Option<Verdict> {
+        let (remote, key) = (self.remote.clone(), self.holding.key.clone());
+        let serial = self.holding.token.serial;
+        let ttl = Duration::from_millis(*self.longest.get_mut());
+        let end_turn = |line: &mut Line, now| {
+            if options.passable_until.is_some_and(|until| line.hand_over(serial, ttl, until, now)) {
+                self.is_ended = true;
+            } else if line.end_turn(serial, now) {
+                let watchers = Watchers { site, ..remote.watchers() };
+                line.releaser.add(self.pending_release(options.keep_until, watchers), now);
+            }
+            self.is_ended.then(|| line.await_verdict(serial))
         };
-        // The next turn would not know for how long an extended key has to be released.
-        let is_plain = *self.longest.get_mut() == millis(run.terms.ttl) && self.doubt.is_none();
-        let may_pass = options.is_intact && options.keep_until.is_none() && is_plain;
-        let (token, round_trip) =
-            (may_pass.then_some(&self.holding.token), locked(&self.remote.round_trip).get());
-        let end_turn = |line: &mut Line, now| line.end_turn(token, run, round_trip, now);
-        self.is_ended = self.remote.lines.change(&self.holding.key, end_turn) == Some(true);
-        self.is_ended
+        remote.process.is_current().then(|| remote.lines.change(&key, end_turn)?)?
     }
 
     fn leave_to_releaser(&mut self, keep_until: Option<Instant>, watchers: Watchers) {
-        let (token, doubt) = (self.holding.token.clone(), self.doubt.take());
-        let ttl = Duration::from_millis(*self.longest.get_mut());
-        let release = PendingRelease { token, ttl, keep_until, doubt, watchers };
+        let release = self.pending_release(keep_until, watchers);
         self.remote.release_later(&self.holding.key, release);
-        self.is_ended = true;
+    }
+
+    /// Waits for the line to hear from the server, and warns if it does not.
+    async fn await_verdict(&self, verdict: Verdict, deadline: Instant) -> Result<bool> {
+        let verdict = timeout_at(Some(deadline), env::shielded(verdict)).await;
+        let verdict = verdict.and_then(Result::ok).unwrap_or_else(|| Err(no_answer()));
+        verdict
+            .inspect_err(|error| self.remote.warn_of_release(self.site, &self.holding.key, error))
     }
 
     fn watchers(&self) -> Watchers {
         Watchers { site: Some(self.site), ..self.remote.watchers() }
     }
+}
+
+fn no_answer() -> LockError {
+    LockError::unavailable("the release got no answer")
 }
 
 impl Claim for RemoteClaim {
@@ -125,12 +159,8 @@ impl Claim for RemoteClaim {
 
     fn extend(&self, terms: Terms, until: Option<Instant>) -> Pending<bool> {
         let (remote, holding) = (self.remote.clone(), self.holding.clone());
-        let lengthens = self.longest.fetch_max(millis(terms.ttl), SeqCst) < millis(terms.ttl);
-        let remark = self.history.as_ref().and_then(|history| history.remark.as_ref());
-        let remark = remark.and_then(|remark| remark.for_renewal(lengthens));
-        Box::pin(
-            async move { remote.store.renew(&holding, terms.ttl, remark.as_deref(), until).await },
-        )
+        self.longest.fetch_max(millis(terms.ttl), SeqCst);
+        Box::pin(async move { remote.store.renew(&holding, terms.ttl, until).await })
     }
 
     fn is_renewal_unsent(&self) -> bool {
@@ -138,62 +168,60 @@ impl Claim for RemoteClaim {
     }
 
     fn release(mut self: Box<Self>, options: ReleaseOptions) -> Pending<bool> {
-        if self.pass_on(options) {
-            return Box::pin(std::future::ready(Ok(true)));
+        let deadline = Instant::now() + self.remote.io_timeout;
+        if let Some(verdict) = self.return_to_line(options, None) {
+            return Box::pin(async move { self.await_verdict(verdict, deadline).await });
         }
         let mut release = DirectRelease::new(self, options.keep_until, None);
         let reply = release.send();
         Box::pin(async move {
-            let deadline = Some(Instant::now() + release.claim.remote.io_timeout);
-            let error = match timeout_at(deadline, reply).await {
-                Some(Ok(was_held)) => {
-                    release.confirmed();
-                    return Ok(was_held);
-                }
-                Some(Err(error)) => error,
-                None => LockError::unavailable("the release got no answer"),
-            };
-            let ((caller, confirmed), claim) = (oneshot::channel(), &mut release.claim);
-            let watchers = Watchers { caller: Some(caller), ..claim.remote.watchers() };
-            claim.leave_to_releaser(options.keep_until, watchers);
-            // A second sending finds no key if the first arrived, so it proves no loss.
-            if let Some(Ok(())) = timeout_at(deadline, env::shielded(confirmed)).await {
-                return Ok(true);
+            if let Some(Ok(was_held)) = timeout_at(Some(deadline), reply).await {
+                release.confirmed();
+                return Ok(was_held);
             }
-            claim.remote.warn_of_release(claim.site, &claim.holding.key, &error);
-            Err(error)
+            let claim = &mut release.claim;
+            let again = claim.pending_release(options.keep_until, claim.remote.watchers());
+            let verdict = claim.remote.open_line(&claim.holding.key, |line, now| {
+                line.releaser.add(again, now);
+                line.await_verdict(claim.holding.token.serial)
+            });
+            // A second sending finds no key if the first arrived, so it proves no loss.
+            claim.await_verdict(verdict, deadline).await.map(|_| true)
         })
     }
 
-    fn abandon(mut self: Box<Self>, options: ReleaseOptions, reason: Abandoned) {
-        // What a cancelled body has sent should have a round trip's start on the next turn.
-        let is_intact = options.is_intact && reason != Abandoned::Cancelled;
-        if self.pass_on(ReleaseOptions { is_intact, ..options }) {
+    fn abandon(mut self: Box<Self>, mut options: ReleaseOptions, reason: Abandoned) {
+        if reason == Abandoned::Cancelled {
+            // What a cancelled body has sent should have a round trip's start on the next turn.
+            options.passable_until = None;
+            if let Some(waited) = self.waited.take() {
+                let note = |line: &mut Line, now| line.note_cancellation(*waited, now);
+                self.remote.lines.change(&self.holding.key, note);
+            }
+        }
+        if self.return_to_line(options, Some(self.site)).is_some() {
             return;
         }
-        let (waited, watchers) =
-            (self.history.as_mut().and_then(|history| history.waited.take()), self.watchers());
-        match (reason, waited) {
-            (Abandoned::InBackground, _) => {
-                let unawaited = self.remote.unawaited.clone();
-                let release = DirectRelease::new(self, options.keep_until, Some(watchers));
-                // An error may only mean that its runtime has ended, so the releaser decides whether to warn.
-                let reply = release.send().map_ok(move |_| release.confirmed());
-                return unawaited.watch(reply.map(drop));
-            }
-            (Abandoned::Cancelled, Some(waited)) => {
-                let cancelled = |line: &mut Line, now| line.cancelled(waited, now);
-                self.remote.lines.change(&self.holding.key, cancelled);
-            }
-            _ => {}
+        let watchers = self.watchers();
+        if reason != Abandoned::InBackground {
+            return self.leave_to_releaser(options.keep_until, watchers);
         }
-        self.leave_to_releaser(options.keep_until, watchers);
+        let unawaited = self.remote.unawaited.clone();
+        let release = DirectRelease::new(self, options.keep_until, Some(watchers));
+        // An error may only mean that its runtime has ended, so the releaser decides whether to warn.
+        let reply = release.send().map_ok(move |_| release.confirmed());
+        unawaited.watch(reply.map(drop));
+    }
+
+    fn watch(&self, owner: Weak<dyn Owner>) -> bool {
+        let watch = |line: &mut Line, _| line.watch(self.holding.token.serial, owner);
+        self.waited.is_none() || self.remote.lines.change(&self.holding.key, watch) != Some(false)
     }
 }
 
 impl Drop for RemoteClaim {
     fn drop(&mut self) {
-        if !self.is_ended && !self.pass_on(ReleaseOptions::default()) {
+        if !self.is_ended && self.return_to_line(Default::default(), Some(self.site)).is_none() {
             self.leave_to_releaser(None, self.watchers());
         }
     }
@@ -220,10 +248,8 @@ impl DirectRelease {
 
     fn confirmed(mut self) {
         let claim = &mut self.claim;
-        // No wake-up will tell this client's own waiters.
-        if claim.remote.store.lacks_wake_ups() {
-            claim.remote.lines.change(&claim.holding.key, poll);
-        }
+        // A caller may have joined the line meanwhile, and may get no wake-up.
+        claim.remote.lines.change(&claim.holding.key, Line::released_elsewhere);
         if claim.doubt.is_some() {
             claim.leave_to_releaser(None, Watchers::default());
         }

@@ -1,32 +1,24 @@
 //! The task that does one line's I/O, on the background thread.
 
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use futures_util::FutureExt;
 use futures_util::future::{BoxFuture, Fuse, ready};
-use futures_util::stream::{FuturesUnordered, StreamExt};
 use tokio::sync::Notify;
 use tokio::time::Instant;
 
 use super::Remote;
 use super::line::{Failure, Line};
 use super::lines::Change;
-use super::store::{Holding, Report, Sent};
+use super::store::{Report, Sent};
 use crate::backend::timing::SILENCE;
 use crate::env;
-use crate::types::error::{LockError, Result};
+use crate::types::error::Result;
 use crate::types::key::Key;
 use crate::types::locked;
 use crate::types::receipt::Receipt;
 use crate::types::time::{deadline_after, doubled, timeout_at};
-
-enum Event {
-    Exchanged(Result<Report, Failure>),
-    /// With the place's serial, and when the request was sent.
-    Confirmed((u64, Instant, Result<bool>)),
-    Woken,
-}
 
 impl Remote {
     /// Changes the key's line, which is started if there is none.
@@ -40,43 +32,32 @@ impl Remote {
     }
 }
 
-pub(super) async fn drive(remote: Arc<Remote>, key: Key, sooner: Arc<Notify>) {
-    let (mut exchange, mut confirmations) =
-        (Fuse::<BoxFuture<_>>::terminated(), FuturesUnordered::new());
-    let (mut event, mut receipt) = (Event::Woken, Receipt::default());
+async fn drive(remote: Arc<Remote>, key: Key, sooner: Arc<Notify>) {
+    let mut in_flight = Fuse::<BoxFuture<_>>::terminated();
+    let mut receipt = Receipt::default();
+    let mut outcome = None;
     loop {
-        let mut failed_release = None;
-        let abilities = remote.store.abilities(&key);
-        let stepped = remote.lines.step(&key, abilities, |line, now| match event {
-            Event::Exchanged(Ok(report)) => line.reported(report, now),
-            Event::Exchanged(Err(failure)) => failed_release = line.failed(failure, now),
-            Event::Confirmed((serial, sent, held)) => line.confirmed(serial, sent, held, now),
-            Event::Woken => {}
-        });
-        failed_release.iter().for_each(|(site, error)| remote.warn_of_release(*site, &key, error));
-        let Some(step) = stepped else { return };
-        for (token, ttl) in step.confirm {
-            let (serial, sent) = (token.serial, Instant::now());
-            let held = remote.store.renew(
-                &Holding { key: key.clone(), token, is_alone: false },
-                ttl,
-                None,
-                None,
-            );
-            confirmations.push(held.map(move |held| (serial, sent, held)));
-        }
-        if let Some((batch, failures)) = step.send {
+        let mut warning = None;
+        let step =
+            remote.lines.step(&key, remote.store.abilities(&key), |line, now| match outcome {
+                Some(Ok(report)) => line.reported(&report, now),
+                Some(Err(failure)) => warning = line.failed(failure, now),
+                None => {}
+            });
+        warning.iter().for_each(|(site, error)| remote.warn_of_release(*site, &key, error));
+        let Some(step) = step else { return };
+        step.revoke.iter().filter_map(Weak::upgrade).for_each(|owner| owner.revoked(&key));
+        if let Some(batch) = step.send {
             let sent = remote.store.exchange(&key, &batch);
             receipt = sent.receipt.clone();
-            exchange = await_report(&remote, sent, failures).boxed().fuse();
+            in_flight = await_report(&remote, sent, step.failures).boxed().fuse();
         } else if step.withdraw && receipt.withdraw() {
-            exchange = ready(Err((None, None))).boxed().fuse();
+            in_flight = ready(Err(Failure { error: None, left: None })).boxed().fuse();
         }
-        event = tokio::select! {
+        outcome = tokio::select! {
             biased;
-            outcome = &mut exchange => Event::Exchanged(outcome),
-            Some(outcome) = confirmations.next() => Event::Confirmed(outcome),
-            _ = timeout_at(step.next, sooner.notified()) => Event::Woken,
+            outcome = &mut in_flight => Some(outcome),
+            _ = timeout_at(step.next, sooner.notified()) => None,
         };
     }
 }
@@ -101,6 +82,6 @@ async fn await_report(
             None => {}
         }
     };
-    let may_have_run = !receipt.withdraw() && error.as_ref().is_none_or(LockError::is_in_doubt);
-    Err((error, may_have_run.then_some(receipt)))
+    let left = (!receipt.withdraw()).then_some(receipt);
+    Err(Failure { error, left })
 }

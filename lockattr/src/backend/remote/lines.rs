@@ -2,15 +2,14 @@
 
 use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
-use std::sync::{Arc, Mutex, OnceLock};
-use std::time::Duration;
+use std::sync::{Arc, Mutex};
+use std::task::Waker;
 
 use tokio::sync::Notify;
 use tokio::time::Instant;
 
 use super::line::{Line, Step};
-use super::store::Abilities;
-use super::timing::trusted_until;
+use super::store::{Abilities, Award};
 use crate::types::key::Key;
 use crate::types::locked;
 
@@ -19,7 +18,6 @@ pub(crate) struct Lines {
     table: Mutex<BTreeMap<Key, Box<Driven>>>,
     /// Spares uncontended calls the mutex.
     has_any: AtomicBool,
-    beat: OnceLock<Instant>,
     pub(super) disruptions: Arc<Notify>,
 }
 
@@ -36,8 +34,9 @@ struct Driven {
 }
 
 impl Driven {
-    /// Wakes the driver only if the change gives it work before it would wake anyway.
-    fn change<T>(&mut self, change: impl Change<T>) -> T {
+    /// Wakes the driver only if the change gives it work before it would wake anyway. Also gives the
+    /// callers to wake, once the table's mutex is free.
+    fn change<T>(&mut self, change: impl Change<T>) -> (T, Vec<Waker>) {
         let (now, line) = (Instant::now(), &mut self.line);
         let result = change(line, now);
         let has_work_before = |planned: &mut Option<Instant>| {
@@ -47,19 +46,19 @@ impl Driven {
         if self.asleep_until.take_if(has_work_before).is_some() {
             self.sooner.notify_one();
         }
-        result
+        (result, line.take_wakers())
     }
 }
 
-/// A wake-up may have been missed.
-pub(super) fn poll(line: &mut Line, now: Instant) {
-    line.pace.next_poll = now;
-}
-
 impl Lines {
-    /// The server has granted the key to the place with this serial, for `span` after `from`.
-    pub(crate) fn hand_off(&self, key: &str, serial: u64, from: Instant, span: Duration) {
-        self.change(key, |line, now| line.handed(serial, trusted_until(from, span), now));
+    /// The server has granted the key to this client's ticket.
+    pub(crate) fn grant(&self, key: &str, award: Award) {
+        self.change(key, |line, now| line.awarded(award, now));
+    }
+
+    /// The server wants this client to ask for the key again.
+    pub(crate) fn wake(&self, key: &str) {
+        self.change(key, Line::ask_again);
     }
 
     /// The key was released on a server that keeps no queue.
@@ -69,7 +68,7 @@ impl Lines {
 
     /// A connection has ended, and its subscriptions with it. Each line's next request makes its own again.
     pub(crate) fn unsubscribed(&self) {
-        locked(&self.table).values_mut().for_each(|driven| driven.change(poll));
+        locked(&self.table).values_mut().for_each(|driven| _ = driven.change(Line::ask_again));
     }
 
     /// The server has hung up or been replaced, so it may have lost keys.
@@ -93,11 +92,19 @@ impl Lines {
                 sooner: sooner.insert(Arc::default()).clone(),
             })
         });
-        (driven.change(change), sooner)
+        let (result, wakers) = driven.change(change);
+        drop(lines);
+        wakers.into_iter().for_each(Waker::wake);
+        (result, sooner)
     }
 
+    /// `None` if the key has no line.
     pub(super) fn change<T>(&self, key: &str, change: impl Change<T>) -> Option<T> {
-        Some(locked(&self.table).get_mut(key)?.change(change))
+        let mut lines = self.has_any.load(SeqCst).then(|| locked(&self.table))?;
+        let (result, wakers) = lines.get_mut(key)?.change(change);
+        drop(lines);
+        wakers.into_iter().for_each(Waker::wake);
+        Some(result)
     }
 
     pub(super) fn peek<T>(&self, key: &str, read: impl FnOnce(&Line) -> T) -> Option<T> {
@@ -118,15 +125,17 @@ impl Lines {
     ) -> Option<Step> {
         let mut lines = locked(&self.table);
         let (count, now, driven) = (lines.len(), Instant::now(), lines.get_mut(key)?);
-        driven.line.pace.lines = (count, *self.beat.get_or_init(|| now));
-        driven.line.abilities = abilities;
+        driven.line.set_context(abilities, count);
         event(&mut driven.line, now);
         let step = driven.line.step(now);
+        let wakers = driven.line.take_wakers();
         match &step {
             Some(step) => driven.asleep_until = Some(step.next),
             None => drop(lines.remove(key)),
         }
         self.has_any.store(!lines.is_empty(), SeqCst);
+        drop(lines);
+        wakers.into_iter().for_each(Waker::wake);
         step
     }
 }

@@ -1,22 +1,37 @@
 //! Waiting and clean-up for any backend that is a server.
 //!
 //! A call that finds its key free talks to the server itself: one request to take it, and one to
-//! release it. Everything else about a key goes through this client's `Line` for it, which a task on
-//! the background thread drives with one request in flight. That request carries all that piled up
-//! meanwhile, so the work for the server does not grow with the callers.
+//! release it. A call that finds it held waits like this:
 //!
-//! | Decision | Owner |
+//! 1. **Callers wait in their client**, in one `Line` for each key. The server never sees them.
+//! 2. **A line has one ticket** in the server's queue. It bears the token of the line's first caller,
+//!    and that caller's age. The server keeps tickets in order of arrival, which merges the clients' lines.
+//! 3. **One request does everything**, with one in flight for each line: it releases, confirms, asks for the
+//!    key, and replaces the ticket. When the first ticket's turn comes, the server wakes its client.
+//! 4. **A grant says how far the way is clear**: up to the arrival of the oldest rival ticket.
+//! 5. **A holder hands the key over** to its line's next caller with no request, if that caller arrived
+//!    within the clear time. So nobody is passed.
+//! 6. **A hand-over hides no loss.** The call that has ended awaits the next reply, which confirms that the
+//!    key is still held. Only the next body does not wait, and only while the last confirmation is fresh.
+//!
+//! Where the server keeps no queue, the line has no ticket. It polls, and hands over for a short run.
+//!
+//! To follow one contended turn, read in this order:
+//!
+//! | File | The turn |
 //! |---|---|
-//! | Who is next in this client | `line/waiters`, with `overload` and `batched` |
-//! | How the key is won | `line/queued` or `line/polling` |
-//! | When to ask again | `timing` |
-//! | What the error is | `outcome` |
-//! | When to repeat a release | `releaser` |
+//! | `acquire` | The call finds the key held, and joins the line. |
+//! | `line/request` | The line asks for the key, and gets a ticket. `driver` sends the request. |
+//! | `line/reply` | A reply or a wake-up grants the key, and the call collects it. |
+//! | `claim` | The body has ended, and gives the key back to the line. |
+//! | `line/mod`, `line/tenure` | The line hands the key over, or releases it. |
 //!
-//! None of those does I/O or reads a clock. `acquire` and `claim` are a call's side, before and after its
-//! grant. `lines` is the table of lines, `driver` does a line's I/O, and `store` is the server's contract.
+//! Nothing in `line/` does I/O or reads the time. Beside that path, `attempt` serves a call that does not wait,
+//! `releaser` repeats releases, `outcome` chooses an error, `lines` is the table of lines, and `store` is the
+//! server's contract.
 
 mod acquire;
+mod attempt;
 mod backend;
 mod claim;
 mod driver;
@@ -24,16 +39,15 @@ mod line;
 mod lines;
 mod outcome;
 mod releaser;
-mod remark;
 pub(super) mod store;
-mod timing;
+mod trust;
 
 use std::sync::atomic::AtomicUsize;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use super::Settings;
 use super::timing::RoundTrip;
+use super::{RollCall, Settings};
 use crate::env::{self, ExitDelay, Process, Unawaited};
 use crate::types::error::LockError;
 use crate::types::key::{Key, Prefix};
@@ -47,6 +61,7 @@ use store::Store;
 pub(super) struct Remote {
     store: Box<dyn Store>,
     lines: Arc<Lines>,
+    roll_call: Arc<RollCall>,
     mint: Arc<Mint>,
     prefix: Prefix,
     io_timeout: Duration,
@@ -68,6 +83,7 @@ impl Remote {
         Arc::new(Self {
             store: Box::new(store),
             lines,
+            roll_call: RollCall::in_background(),
             mint: mint.clone(),
             prefix: settings.prefix(),
             io_timeout: settings.timeouts.io(),

@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
+use super::store::{Held, Report};
 use crate::backend::Bid;
 use crate::types::error::LockError;
 use crate::types::info::Holder;
@@ -20,6 +21,8 @@ pub(super) struct Evidence {
     holder: Option<Arc<(Holder, Instant)>>,
     /// When the first request left that has no answer yet.
     pub(super) unanswered_since: Option<Instant>,
+    /// Why the last grant was of no use to its caller, and until when that explains others' waits.
+    pub(super) bad_grant: Option<(LockError, Instant)>,
 }
 
 /// The server's last word on the key.
@@ -41,8 +44,19 @@ impl Evidence {
         self.unanswered_since = None;
     }
 
+    /// The report is on asks that were `sent` then.
+    pub(super) fn hear_report(&mut self, report: &Report, sent: Instant, now: Instant) {
+        self.hear(if report.held == Held::ByNobody { Heard::Split(sent) } else { Heard::Held });
+        self.saw(report.holder.clone(), now);
+    }
+
     pub(super) fn saw(&mut self, holder: Option<Holder>, now: Instant) {
         self.holder = holder.map(|holder| Arc::new((holder, now))).or(self.holder.take());
+    }
+
+    /// What was heard for earlier callers is out of date. A grant that was of no use still explains the next wait.
+    pub(super) fn forget(&mut self) {
+        *self = Self { bad_grant: self.bad_grant.take(), ..Self::default() };
     }
 
     /// Adds what a call learnt from its own attempt.
@@ -51,6 +65,13 @@ impl Evidence {
             self.last = other.last.clone();
         }
         self.holder = self.holder.take().or_else(|| other.holder.clone());
+    }
+
+    /// Takes over what a call's line has learnt, unless that is nothing.
+    pub(super) fn update_from(&mut self, line: &Self) {
+        if !matches!(line.last, Heard::Nothing) || line.unanswered_since.is_some() {
+            self.clone_from(line);
+        }
     }
 
     pub(super) fn holder(&self) -> Option<&Holder> {
@@ -68,6 +89,9 @@ impl Evidence {
     ) -> Option<LockError> {
         let silence = self.unanswered_since.map_or(Duration::ZERO, |since| now - since);
         let waited = (bid.wait != Wait::Never).then(|| now - bid.began);
+        if let Some((error, _)) = self.bad_grant.as_ref().filter(|(_, until)| now < *until) {
+            return Some(error.retold());
+        }
         Some(match (&self.last, self.holder.as_deref()) {
             (Heard::Failed(failure), _) => failure.retold(),
             _ if silence >= tolerated => cause.unwrap_or_else(|| LockError::unanswered(silence)),

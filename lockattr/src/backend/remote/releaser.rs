@@ -7,15 +7,13 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use tokio::sync::oneshot;
 use tokio::time::Instant;
 
 use super::store::Release;
 use crate::env::ExitDelay;
-use crate::types::error::{ErrorKind, LockError};
 use crate::types::receipt::Receipt;
 use crate::types::telemetry::Site;
-use crate::types::token::Token;
+use crate::types::token::{self, Token};
 
 /// The pauses between those repeats, in ms. Together they cover TCP's first four retransmissions.
 const REPEATS: [u64; 6] = [25, 75, 200, 400, 800, 1600];
@@ -37,12 +35,10 @@ pub(crate) struct PendingRelease {
     pub(crate) watchers: Watchers,
 }
 
-/// Those who care how a release ends. Dropping this lets them go.
+/// Who is affected by how a release ends.
 #[derive(Default)]
 pub(crate) struct Watchers {
     pub(super) exit_delay: Option<ExitDelay>,
-    /// It is told once the server has confirmed the release.
-    pub(super) caller: Option<oneshot::Sender<()>>,
     /// It is named in a warning of the first failure.
     pub(super) site: Option<Site>,
 }
@@ -57,6 +53,8 @@ struct Scheduled {
     release: PendingRelease,
     expiry: Instant,
     repeats: usize,
+    /// An earlier sending may have arrived.
+    may_have_run: bool,
 }
 
 #[derive(Default)]
@@ -68,16 +66,23 @@ pub(super) struct Releaser {
 }
 
 impl Releaser {
-    pub(super) fn add(&mut self, release: impl Into<PendingRelease>, now: Instant) {
-        let release = release.into();
+    pub(super) fn add(&mut self, release: PendingRelease, now: Instant) {
         let is_in_doubt = release.doubt.as_ref().is_some_and(Receipt::may_still_arrive);
         let expiry = now + if is_in_doubt { release.ttl.max(LONGEST_STALL) } else { release.ttl };
-        self.schedule(now, Scheduled { release, expiry, repeats: 0 });
+        self.schedule(now, Scheduled { release, expiry, repeats: 0, may_have_run: false });
     }
 
     fn schedule(&mut self, due: Instant, scheduled: Scheduled) {
         self.added += 1;
         self.unsent.insert((due, self.added), scheduled);
+    }
+
+    /// A request in doubt has taken the key for the token with this `id`, so its release is repeated at once.
+    /// False if no release of it is left.
+    pub(super) fn hasten(&mut self, id: &str, now: Instant) -> bool {
+        let is_it = |it: &Scheduled| it.repeats > 0 && token::id(&it.release.token.text) == id;
+        let slot = self.unsent.iter().find(|(_, it)| is_it(it)).map(|(slot, _)| *slot);
+        slot.and_then(|slot| self.unsent.remove(&slot)).map(|it| self.schedule(now, it)).is_some()
     }
 
     pub(super) fn is_empty(&self) -> bool {
@@ -104,36 +109,51 @@ impl Releaser {
         self.in_flight.iter().map(release).collect()
     }
 
-    pub(super) fn confirmed(&mut self, now: Instant) {
-        for Scheduled { release, expiry, repeats } in std::mem::take(&mut self.in_flight) {
-            release.watchers.caller.into_iter().for_each(|caller| _ = caller.send(()));
+    /// Gives each token's serial, and whether it may have held the key until its release.
+    pub(super) fn confirmed(&mut self, were_held: &[bool], now: Instant) -> Vec<(u64, bool)> {
+        let mut verdicts = Vec::new();
+        for (sent, was_held) in std::mem::take(&mut self.in_flight).into_iter().zip(were_held) {
+            let Scheduled { release, expiry, repeats, may_have_run } = sent;
+            // A second sending finds no key if the first arrived, so it proves no loss.
+            verdicts.push((release.token.serial, *was_held || may_have_run));
             if let Some(pause) = REPEATS.get(repeats).filter(|_| release.doubt.is_some()) {
                 // A key that is being kept has another token by now, so a plain release spares it.
                 let release = PendingRelease::new(release.token, release.ttl, release.doubt);
                 let due = now + Duration::from_millis(*pause);
-                self.schedule(due, Scheduled { release, expiry, repeats: repeats + 1 });
+                self.schedule(
+                    due,
+                    Scheduled { release, expiry, repeats: repeats + 1, may_have_run },
+                );
             }
         }
+        verdicts
     }
 
-    /// Without an error, the request was only given up on. Gives the site to warn of, if there is one.
-    pub(super) fn failed(&mut self, error: Option<&LockError>, now: Instant) -> Option<Site> {
-        let may_pass = error.is_none_or(|error| error.kind() == ErrorKind::Unavailable);
-        let mut to_warn = None;
+    /// The request has failed, and may have run all the same if it `has_left`.
+    pub(super) fn retry(&mut self, has_left: bool, now: Instant) {
         for mut failed in std::mem::take(&mut self.in_flight) {
-            to_warn = to_warn.or(failed.release.watchers.site.take_if(|_| error.is_some()));
-            if may_pass && now < failed.expiry {
+            failed.may_have_run |= has_left;
+            if now < failed.expiry {
                 // It goes to the back, so that a long list is worked through.
                 self.schedule(now, failed);
             }
         }
-        to_warn
     }
 
-    /// The server is out of reach, so nobody is to wait for these.
+    /// The server has refused the releases in flight for good.
+    pub(super) fn give_up(&mut self) {
+        self.in_flight.clear();
+    }
+
+    /// The site to warn of, if this is the first failure of a release in flight.
+    pub(super) fn take_site(&mut self) -> Option<Site> {
+        self.in_flight.iter_mut().filter_map(|sent| sent.release.watchers.site.take()).last()
+    }
+
+    /// The server is out of reach, so no runtime is to wait for these.
     pub(super) fn stop_watching(&mut self) {
         for Scheduled { release, .. } in self.unsent.values_mut() {
-            (release.watchers.exit_delay, release.watchers.caller) = (None, None);
+            release.watchers.exit_delay = None;
         }
     }
 }

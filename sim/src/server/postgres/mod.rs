@@ -18,7 +18,7 @@ pub use instance::{DATABASE, Instance};
 pub use relay::{PORT, listen};
 use session::{Message, Session};
 
-/// A lease is in `locks` until it has had a rival, and then in `holders`. A place has no token here.
+/// A lease is in `locks` until it has had a rival, and then in `holders`. A ticket has no token here.
 const ROWS: &str = "CREATE VIEW simulation.rows AS
     SELECT id, key, sole AS token, due AS until FROM lockattr.locks WHERE sole IS NOT NULL
     UNION ALL SELECT id, key, token, expiry FROM lockattr.locks JOIN lockattr.holders USING (id)

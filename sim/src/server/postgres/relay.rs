@@ -143,7 +143,7 @@ impl Relay<'_> {
         if has_notified {
             for listener in database.connections.values_mut().filter(|other| other.listens) {
                 for notification in listener.session.notifications() {
-                    reached("a hand-off is notified");
+                    reached("a turn is notified");
                     pass_on(&listener.outbox, notification);
                 }
             }

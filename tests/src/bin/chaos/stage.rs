@@ -163,8 +163,11 @@ impl Stage {
             }
             Fault::DropReply => {
                 // A lone request for a free lock has only its key and token.
-                let texts =
-                    if postgres.is_some() { ["join", "mutex"] } else { ["acquire", "release"] };
+                let texts = if postgres.is_some() {
+                    ["exchange", "mutex"]
+                } else {
+                    ["exchange", "release"]
+                };
                 proxy().set_trap(self.random.choice(texts).unwrap(), Trap::DropReply);
                 until("a reply is dropped", || self.broken || proxy().is_trap_sprung());
             }

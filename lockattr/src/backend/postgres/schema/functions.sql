@@ -121,173 +121,235 @@ BEGIN
 END $$;
 
 -- One step of a holder, or of an operator. `is_done` is false if the token does not hold the key.
-CREATE OR REPLACE FUNCTION lockattr.apply(INOUT l lockattr.locks, word text[], now bigint, OUT is_done boolean) LANGUAGE plpgsql AS $$
+--
+-- The turns that hand a key over share the part of their tokens before the first comma. So a holder is found in the
+-- range of the index that starts with that id.
+CREATE OR REPLACE FUNCTION lockattr.apply_step(INOUT l lockattr.locks, word text[], now bigint, OUT is_done boolean) LANGUAGE plpgsql AS $$
 DECLARE
+  own text := split_part(word[2], ',', 1);
   -- A renewal that is still on its way does not match a token with a zero before its serial.
-  former text := coalesce(word[4], word[2]);
+  former text := CASE WHEN word[1] = 'transfer' THEN word[4] ELSE word[2] END;
   kept text := overlay(former PLACING '0' FROM 11 + strpos(substr(former, 11), ':') FOR 0);
   ends bigint := now + word[3]::bigint;
   gone bigint;
 BEGIN
   IF word[1] = 'force' THEN
-    DELETE FROM lockattr.holders WHERE id = l.id;
+    DELETE FROM lockattr.holders WHERE id = l.id AND token = coalesce(word[2], token);
     is_done := FOUND;
     l := lockattr.sum_up(l);
   ELSIF word[1] = 'release' AND ends = now THEN
-    DELETE FROM lockattr.holders WHERE id = l.id AND token = word[2] RETURNING bound INTO gone;
+    DELETE FROM lockattr.holders WHERE id = l.id AND token BETWEEN own AND own || ',~' RETURNING bound INTO gone;
     is_done := FOUND;
     l.holders := l.holders - is_done::integer;
     IF gone = l.bound THEN l.at_bound := l.at_bound - 1; END IF;
     IF l.at_bound = 0 AND l.holders > 0 THEN l := lockattr.sum_up(l); END IF;
   ELSIF word[1] = 'release' THEN
-    UPDATE lockattr.holders SET token = kept, expiry = ends WHERE id = l.id AND token = word[2]
-      AND NOT EXISTS (SELECT FROM lockattr.holders WHERE id = l.id AND token = kept);
+    UPDATE lockattr.holders SET token = kept, expiry = ends, since = CASE WHEN token = word[2] THEN since END
+    WHERE id = l.id AND token BETWEEN own AND own || ',~' AND NOT EXISTS (SELECT FROM lockattr.holders WHERE id = l.id AND token = kept);
+    is_done := FOUND;
+  ELSIF word[1] = 'confirm' THEN
+    UPDATE lockattr.holders SET token = word[2], since = NULL WHERE id = l.id AND token BETWEEN own AND own || ',~';
     is_done := FOUND;
   ELSE
     -- A renewal never shortens a lease, because it may arrive after a later one.
-    UPDATE lockattr.holders SET expiry = greatest(expiry, ends) WHERE id = l.id AND token = word[2];
+    UPDATE lockattr.holders SET expiry = greatest(expiry, ends) WHERE id = l.id AND token BETWEEN own AND own || ',~';
     is_done := FOUND;
-    IF word[1] = 'renew' AND word[4] IS NOT NULL THEN
-      UPDATE lockattr.holders SET since = now - split_part(word[4], ',', 1)::bigint, remark = substr(word[4], strpos(word[4], ','))
-      WHERE id = l.id AND token = word[2];
-    ELSIF word[1] = 'transfer' AND NOT is_done THEN
-      UPDATE lockattr.holders SET token = word[2], expiry = ends, since = NULL, remark = NULL WHERE id = l.id
-        AND token = (SELECT min(token) FROM lockattr.holders WHERE id = l.id AND token IN (kept, former));
+    IF word[1] = 'transfer' AND NOT is_done THEN
+      UPDATE lockattr.holders SET token = word[2], expiry = ends, since = NULL, remark = NULL WHERE id = l.id AND token = (
+        SELECT min(token) FROM lockattr.holders WHERE id = l.id AND split_part(token, ',', 1) IN (split_part(kept, ',', 1), split_part(former, ',', 1)));
       is_done := FOUND;
     END IF;
   END IF;
-  IF is_done AND ends > now AND word[1] <> 'renew' THEN l.due := least(l.due, ends); END IF;
+  IF is_done AND ends > now AND word[1] IN ('release', 'transfer') THEN l.due := least(l.due, ends); END IF;
 END $$;
 
--- Grants the lock to the waiters at the head, for as long as they fit. `own` has the serials that went to `asker`.
-CREATE OR REPLACE FUNCTION lockattr.advance(INOUT l lockattr.locks, asker text, now bigint, OUT own text[]) LANGUAGE plpgsql AS $$
-DECLARE w lockattr.waiters; c lockattr.clients; serial text;
-BEGIN
-  WHILE l.waiters > 0 AND (l.holders = 0 OR l.holders < l.bound) LOOP
-    SELECT * INTO w FROM lockattr.waiters WHERE id = l.id AND place >= l.head ORDER BY place LIMIT 1;
-    -- An operator has deleted waiters, and left the count too high.
-    IF NOT FOUND THEN l.waiters := 0; EXIT; END IF;
-    SELECT * INTO c FROM lockattr.clients WHERE client = w.client AND life = w.life AND deadline > now;
-    IF FOUND AND l.holders >= w.bound THEN
-      -- If it dies, those behind it may fit.
-      l.due := least(l.due, c.deadline);
-      EXIT;
-    END IF;
-    DELETE FROM lockattr.waiters WHERE id = l.id AND place = w.place;
-    l.waiters := l.waiters - 1;
-    l.head := w.place + 1;
-    CONTINUE WHEN c.client IS NULL OR EXISTS (SELECT FROM lockattr.holders WHERE id = l.id AND token = w.token);
-    serial := split_part(split_part(w.token, ':', 3), ',', 1);
-    IF w.client = asker THEN
-      l := lockattr.seat(l, w.token, now + w.ttl, w.bound);
-      own := own || serial;
-    ELSE
-      -- It may be dead, so it must claim the grant by its deadline. That claim is also the commit that it can trust.
-      l := lockattr.seat(l, w.token, least(now + w.ttl, c.deadline), w.bound);
-      IF c.listens AND octet_length(l.key) <= 3900 THEN
-        PERFORM pg_notify('lockattr_' || w.client, serial || ' ' || encode(l.key, 'hex'));
-      END IF;
-    END IF;
-  END LOOP;
-END $$;
-
-CREATE OR REPLACE FUNCTION lockattr.describe(h lockattr.holders, now bigint) RETURNS text LANGUAGE sql IMMUTABLE AS $$
-  SELECT (h.expiry - now)::text || ' ' || h.bound::text || ' ' || h.token || coalesce(' ' || greatest(now - h.since, 0)::text || h.remark, '')
+-- A key's tickets that have not expired, from the place `head` on.
+CREATE OR REPLACE FUNCTION lockattr.tickets(of bytea, head bigint, now bigint)
+RETURNS TABLE (place bigint, client text, token text, bound bigint, callers integer, barrier bigint, deadline bigint, listens boolean)
+LANGUAGE sql STABLE AS $$
+  SELECT w.place, w.client, w.token, w.bound, w.callers, w.barrier, least(c.deadline, w.expiry), c.listens
+  FROM lockattr.waiters AS w CROSS JOIN LATERAL (SELECT * FROM lockattr.clients WHERE client = w.client LIMIT 1) AS c
+  WHERE w.id = $1 AND w.place >= $2 AND c.life = w.life AND least(c.deadline, w.expiry) > $3
 $$;
 
--- Lines of the client's places, all places, and a holder. Null if anything may have expired.
-CREATE OR REPLACE FUNCTION lockattr.report(name bytea, asker text, now bigint) RETURNS text LANGUAGE plpgsql AS $$
+-- An ask may pass the tickets of its own bound, up to their barrier, if it leaves room for all their callers.
+-- The ticket of `asker` is not in its way.
+CREATE OR REPLACE FUNCTION lockattr.may_enter(l lockattr.locks, wanted bigint, arrival bigint, asker text, now bigint) RETURNS boolean LANGUAGE plpgsql AS $$
+DECLARE room bigint := CASE WHEN l.holders = 0 THEN wanted ELSE least(l.bound, wanted) - l.holders END;
 BEGIN
+  IF room <= 0 OR l.waiters = 0 THEN RETURN room > 0; END IF;
   RETURN (
-    SELECT (SELECT count(*) FROM lockattr.waiters AS w WHERE w.id = l.id AND client = asker
-        AND life = (SELECT c.life FROM lockattr.clients AS c WHERE c.client = asker))
-      || E'\n' || waiters || E'\n'
-      || coalesce((due - now) || ' 1 ' || sole, (SELECT lockattr.describe(h, now) FROM lockattr.holders AS h WHERE h.id = l.id LIMIT 1))
-    FROM lockattr.locks AS l WHERE id = sha256(name) AND due > now);
+    SELECT count(*) = 0 OR (count(*) < 128 AND bool_and(bound = wanted AND barrier > arrival) AND sum(callers) < room)
+    FROM (SELECT * FROM lockattr.tickets(l.id, l.head, now) WHERE place < arrival AND client IS DISTINCT FROM asker
+      ORDER BY place LIMIT least(wanted, 128)) AS earlier);
 END $$;
+
+-- Drops the dead tickets at the head, and wakes the client of the first live one if its turn has come. The key then waits
+-- for it to ask. It is also woken if a holder has just ended and `is_kept`, to learn for how long the key is kept.
+CREATE OR REPLACE FUNCTION lockattr.wake_first(INOUT l lockattr.locks, is_kept boolean, now bigint) LANGUAGE plpgsql AS $$
+DECLARE first record; gone integer; fits boolean;
+BEGIN
+  SELECT * INTO first FROM lockattr.tickets(l.id, l.head, now) ORDER BY place LIMIT 1;
+  DELETE FROM lockattr.waiters WHERE id = l.id AND place >= l.head AND place < coalesce(first.place, l.tail);
+  GET DIAGNOSTICS gone = ROW_COUNT;
+  -- An operator may have deleted tickets, and left the count too high.
+  IF first.place IS NULL THEN l.waiters := 0; RETURN; END IF;
+  l.waiters := greatest(l.waiters - gone, 1);
+  l.head := first.place;
+  fits := l.holders = 0 OR l.holders < least(l.bound, first.bound);
+  IF fits THEN l.due := least(l.due, now + 100); END IF;
+  IF NOT first.listens OR octet_length(l.key) > 3900 THEN RETURN; END IF;
+  IF fits OR is_kept THEN
+    PERFORM pg_notify('lockattr_' || first.client, '0 ' || encode(l.key, 'hex'));
+  END IF;
+END $$;
+
+CREATE OR REPLACE FUNCTION lockattr.describe_holder(h lockattr.holders, now bigint) RETURNS text LANGUAGE sql IMMUTABLE AS $$
+  SELECT (h.expiry - now)::text || ' ' || h.bound::text || ' ' || coalesce((now - h.since)::text, '-') || ' ' || h.token
+$$;
+
+-- What follows the letters in the answer to an exchange. One line has the oldest rival ticket's age in microseconds, the tickets
+-- ahead of the asker's, and the ms left to the first ticket if it is a rival's. The next has a holder.
+CREATE OR REPLACE FUNCTION lockattr.outlook(l lockattr.locks, asker text, micros bigint) RETURNS text LANGUAGE plpgsql AS $$
+DECLARE now bigint := micros / 1000; own bigint; rival record; queue text := '0 0 -'; holder text;
+BEGIN
+  IF l.waiters > 0 THEN
+    SELECT place, deadline INTO rival FROM lockattr.tickets(l.id, l.head, now) WHERE client <> asker ORDER BY place LIMIT 1;
+    IF FOUND THEN
+      SELECT place INTO own FROM lockattr.waiters WHERE id = l.id AND client = asker;
+      queue := greatest(micros - rival.place, 0) || CASE WHEN own < rival.place THEN ' 0 -'
+        ELSE ' ' || (SELECT count(*) FROM lockattr.waiters WHERE id = l.id AND place >= l.head AND place < own) || ' ' || rival.deadline - now END;
+    END IF;
+  END IF;
+  IF l.sole IS NOT NULL THEN
+    holder := (l.due - now) || ' 1 - ' || l.sole;
+  ELSIF l.holders > 0 THEN
+    -- The first to expire, or of many, any.
+    SELECT lockattr.describe_holder(h, now) INTO holder FROM (SELECT * FROM lockattr.holders WHERE id = l.id LIMIT 32) AS h ORDER BY expiry LIMIT 1;
+  END IF;
+  RETURN E'\n' || queue || E'\n' || coalesce(holder, '');
+END $$;
+
+-- The answer to an exchange that would change nothing, without locking the key's row. Null for any other.
+-- That is a check-in whose ticket stands as it is, or one attempt, while the key cannot be had.
+CREATE OR REPLACE FUNCTION lockattr.check_in(name bytea, steps text[], asker text, born bigint, micros bigint) RETURNS text LANGUAGE plpgsql AS $$
+DECLARE
+  now bigint := micros / 1000; l lockattr.locks; own lockattr.waiters;
+  queue text[] := CASE WHEN starts_with(steps[2], 'queue') THEN string_to_array(steps[2], ' ') END;
+  ask text[] := string_to_array(steps[2 + (queue IS NOT NULL)::integer], ' ');
+BEGIN
+  IF ask[1] IS DISTINCT FROM 'ask' OR (queue IS NULL AND cardinality(steps) > 2) THEN RETURN NULL; END IF;
+  SELECT * INTO l FROM lockattr.locks WHERE id = sha256(name) AND (due > now OR (holders = 0 AND sole IS NULL));
+  IF NOT FOUND THEN RETURN NULL; END IF;
+  IF queue IS NULL THEN
+    IF l.sole <> ask[2] OR (l.holders > 0 AND l.holders >= least(l.bound, ask[4]::bigint)
+      AND NOT EXISTS (SELECT FROM lockattr.holders WHERE id = l.id AND token = ask[2])) THEN
+      RETURN 'r' || lockattr.outlook(l, asker, micros);
+    END IF;
+    RETURN NULL;
+  END IF;
+  SELECT * INTO own FROM lockattr.waiters WHERE id = l.id AND client = asker AND token = ask[2] AND life = born AND expiry > now + 10000
+    AND callers = queue[3]::integer AND (barrier = 9223372036854775807) = (queue[5] = 'none');
+  IF NOT FOUND OR lockattr.may_enter(l, own.bound, own.place - queue[4]::bigint, asker, now) THEN RETURN NULL; END IF;
+  RETURN rpad('q', cardinality(steps) - 2, 'r') || lockattr.outlook(l, asker, micros);
+END $$;
+
+-- Replaces the asker's ticket if `steps` has a line `queue`, and answers each ask with a letter.
+CREATE OR REPLACE FUNCTION lockattr.ask_each(INOUT l lockattr.locks, steps text[], asker text, born bigint, micros bigint, OUT letters text) LANGUAGE plpgsql AS $$
+DECLARE now bigint := micros / 1000; step text; word text[]; queue text[]; former lockattr.waiters; arrival bigint; rank bigint;
+BEGIN
+  letters := '';
+  FOREACH step IN ARRAY steps LOOP
+    word := string_to_array(step, ' ');
+    IF word[1] = 'queue' THEN
+      queue := word;
+      DELETE FROM lockattr.waiters WHERE id = l.id AND client = asker RETURNING * INTO former;
+      l.waiters := l.waiters - FOUND::integer;
+    END IF;
+    CONTINUE WHEN word[1] <> 'ask';
+    IF strpos(letters, 'q') > 0 THEN letters := letters || 'r'; CONTINUE; END IF;
+    -- A request that was slow on its way must not move a ticket back.
+    arrival := least(micros - word[5]::bigint, CASE WHEN former.token = word[2] THEN former.place END);
+    rank := least(arrival, CASE WHEN letters = '' THEN micros - word[5]::bigint - queue[4]::bigint END);
+    UPDATE lockattr.holders SET expiry = greatest(expiry, now + word[3]::bigint) WHERE l.holders > 0 AND id = l.id AND token = word[2];
+    IF FOUND THEN
+      letters := letters || 'g';
+    ELSIF lockattr.may_enter(l, word[4]::bigint, rank, NULL, now) THEN
+      l := lockattr.seat(l, word[2], now + word[3]::bigint, word[4]::bigint);
+      -- The token of a ticket is older than its grant.
+      IF former.token = word[2] THEN UPDATE lockattr.holders SET since = now WHERE id = l.id AND token = word[2]; END IF;
+      letters := letters || 'g';
+    ELSIF queue IS NULL THEN
+      letters := letters || 'r';
+    ELSE
+      LOOP
+        INSERT INTO lockattr.waiters VALUES (l.id, arrival, asker, word[2], word[3]::bigint, word[4]::bigint, born,
+          greatest(queue[3]::integer - length(letters), 1),
+          CASE WHEN queue[5] = 'none' THEN 9223372036854775807 ELSE micros - queue[5]::bigint END, now + 20000)
+        ON CONFLICT (id, place) DO NOTHING;
+        EXIT WHEN FOUND;
+        arrival := arrival + 1;
+      END LOOP;
+      l.head := CASE WHEN l.waiters > 0 THEN least(l.head, arrival) ELSE arrival END;
+      l.tail := greatest(l.tail, arrival + 1);
+      l.waiters := l.waiters + 1;
+      letters := letters || 'q';
+    END IF;
+  END LOOP;
+END $$;
+
+CREATE OR REPLACE FUNCTION lockattr.micros() RETURNS bigint LANGUAGE sql AS $$
+  SELECT round(date_part('epoch', clock_timestamp()) * 1000000)::bigint
+$$;
 
 -- Any change to a lock. The steps that ask for it come last.
-CREATE OR REPLACE FUNCTION lockattr.change(name bytea, steps text[], asker text, born bigint) RETURNS text LANGUAGE plpgsql AS $$
+CREATE OR REPLACE FUNCTION lockattr.change_lock(name bytea, steps text[], asker text, born bigint) RETURNS text LANGUAGE plpgsql AS $$
 DECLARE
   l lockattr.locks := lockattr.open(name);
-  now bigint := lockattr.now();
-  step text; word text[]; r record; gone integer; is_done boolean; own text[]; answers text := '';
+  micros bigint := lockattr.micros(); now bigint := micros / 1000;
+  step text; word text[]; r record; letters text := ''; is_kept boolean := false;
 BEGIN
   IF l.holders > 0 AND l.due <= now THEN l := lockattr.expire(l, now); END IF;
-  -- Past the dead index entries of the key's earlier queues.
-  IF l.waiters = 0 THEN l.tail := greatest(l.tail, now * 1000); l.head := l.tail; END IF;
   FOREACH step IN ARRAY steps LOOP
     word := string_to_array(step, ' ');
-    CONTINUE WHEN word[1] IN ('exchange', 'tidy', 'join', 'try');
-    gone := 0;
-    IF word[1] = 'only' THEN
-      DELETE FROM lockattr.waiters WHERE id = l.id AND client = asker AND token <> ALL (word);
-      GET DIAGNOSTICS gone = ROW_COUNT;
-    ELSE
-      r := lockattr.apply(l, word, now);
-      l := r.l;
-      is_done := r.is_done;
-      IF word[1] = 'release' AND NOT is_done THEN
-        DELETE FROM lockattr.waiters WHERE id = l.id AND client = asker AND token = word[2];
-        GET DIAGNOSTICS gone = ROW_COUNT;
-      END IF;
-    END IF;
-    l.waiters := l.waiters - gone;
-  END LOOP;
-  IF l.waiters > 0 THEN
-    -- Only an exchange has room in its answer for grants.
-    r := lockattr.advance(l, CASE WHEN steps[1] = 'exchange' THEN asker END, now);
+    EXIT WHEN word[1] IN ('queue', 'ask');
+    CONTINUE WHEN word[1] IN ('exchange', 'tidy');
+    r := lockattr.apply_step(l, word, now);
     l := r.l;
-    own := r.own;
-  END IF;
-
-  FOREACH step IN ARRAY steps LOOP
-    word := string_to_array(step, ' ');
-    CONTINUE WHEN word[1] NOT IN ('join', 'try');
-    UPDATE lockattr.holders SET expiry = greatest(expiry, now + word[3]::bigint) WHERE id = l.id AND token = word[2];
-    IF FOUND THEN
-      answers := answers || 'g';
-    ELSIF l.waiters = 0 AND (l.holders = 0 OR l.holders < least(l.bound, word[4]::bigint)) THEN
-      l := lockattr.seat(l, word[2], now + word[3]::bigint, word[4]::bigint);
-      answers := answers || 'g';
-    ELSIF word[1] = 'try' THEN
-      answers := answers || 'r';
-    ELSE
-      INSERT INTO lockattr.waiters VALUES (l.id, l.tail, asker, word[2], word[3]::bigint, word[4]::bigint, born)
-      ON CONFLICT (id, client, token) DO NOTHING;
-      l.waiters := l.waiters + FOUND::integer;
-      IF NOT FOUND THEN
-        UPDATE lockattr.waiters SET life = born WHERE id = l.id AND client = asker AND token = word[2] AND life <> born;
-      END IF;
-      l.tail := l.tail + 1;
-      IF l.holders < l.bound THEN l.due := least(l.due, now + 1500); END IF;
-      answers := answers || 'q';
+    letters := letters || r.is_done::integer;
+    IF word[1] = 'release' AND NOT r.is_done THEN
+      DELETE FROM lockattr.waiters WHERE id = l.id AND client = asker AND token = word[2];
+      l.waiters := l.waiters - FOUND::integer;
     END IF;
+    is_kept := is_kept OR (word[1] = 'release' AND word[3] <> '0' AND r.is_done);
   END LOOP;
+  IF word[1] IN ('queue', 'ask') THEN
+    r := lockattr.ask_each(l, steps, asker, born, micros);
+    l := r.l;
+    letters := letters || r.letters;
+  END IF;
+  IF l.waiters > 0 THEN l := lockattr.wake_first(l, is_kept, now); END IF;
 
-  IF l.holders = 0 THEN
+  IF l.holders = 0 AND l.waiters <= 0 THEN
     DELETE FROM lockattr.locks WHERE id = l.id;
   ELSE
-    -- Even if nothing has changed, so that the commit waits for all before it.
+    -- Even if nothing has changed, so that the commit waits for all before it. A key that waits for a ticket is due for a sweep.
     UPDATE lockattr.locks SET (sole, due, holders, bound, at_bound, waiters, head, tail)
-      = (NULL, l.due, l.holders, l.bound, l.at_bound, l.waiters, l.head, l.tail) WHERE id = l.id;
+      = (NULL, CASE WHEN l.holders > 0 THEN l.due ELSE 0 END, l.holders, l.bound, l.at_bound, l.waiters, l.head, l.tail) WHERE id = l.id;
   END IF;
-  IF steps[1] <> 'exchange' THEN RETURN is_done::integer; END IF;
-  RETURN answers || E'\n' || coalesce(array_to_string(own, ' '), '') || E'\n' || coalesce(lockattr.report(name, asker, now), E'0\n0\n');
+  RETURN letters || CASE WHEN steps[1] = 'exchange' THEN lockattr.outlook(l, asker, micros) ELSE '' END;
 END $$;
 
--- A line with the length of the queue, then one for each holder, and for each of the first 100 waiters.
-CREATE OR REPLACE FUNCTION lockattr.inspect(name bytea, now bigint) RETURNS text LANGUAGE plpgsql AS $$
+-- A line with the number of waiting calls, then one for each holder, and for each of the first 100 tickets.
+CREATE OR REPLACE FUNCTION lockattr.inspect_lock(name bytea, now bigint) RETURNS text LANGUAGE plpgsql AS $$
 BEGIN
   RETURN (
-    WITH queue AS (
-      SELECT place, bound, token FROM lockattr.waiters AS w WHERE id = sha256(name)
-        AND (SELECT deadline FROM lockattr.clients AS c WHERE c.client = w.client AND c.life = w.life) > now)
+    WITH queue AS (SELECT * FROM lockattr.tickets(sha256(name), 0, now))
     SELECT concat_ws(E'\n',
-      (SELECT count(*) FROM queue),
-      (SELECT (due - now) || ' 1 ' || sole FROM lockattr.locks WHERE id = sha256(name) AND due > now),
-      (SELECT string_agg(lockattr.describe(h, now), E'\n') FROM lockattr.holders AS h WHERE id = sha256(name) AND expiry > now),
-      (SELECT string_agg('- ' || bound || ' ' || token, E'\n' ORDER BY place) FROM (SELECT * FROM queue ORDER BY place LIMIT 100) AS first)));
+      (SELECT coalesce(sum(callers), 0) FROM queue),
+      (SELECT (due - now) || ' 1 - ' || sole FROM lockattr.locks WHERE id = sha256(name) AND due > now),
+      (SELECT string_agg(lockattr.describe_holder(h, now), E'\n') FROM lockattr.holders AS h WHERE id = sha256(name) AND expiry > now),
+      (SELECT string_agg('- ' || bound || ' - ' || token, E'\n' ORDER BY place) FROM (SELECT * FROM queue ORDER BY place LIMIT 100) AS first)));
 END $$;
 
 -- The requests that lock nothing.
@@ -295,7 +357,7 @@ CREATE OR REPLACE FUNCTION lockattr.run_query(name bytea, word text[], now bigin
 DECLARE missing text;
 BEGIN
   CASE word[1]
-  WHEN 'inspect' THEN RETURN lockattr.inspect(name, now);
+  WHEN 'inspect' THEN RETURN lockattr.inspect_lock(name, now);
   WHEN 'read' THEN RETURN coalesce((SELECT body FROM lockattr.boards WHERE id = sha256(name) AND due > now), '');
   -- Each gives where to go on from, if anywhere, and the keys that start with `name`.
   WHEN 'locks' THEN RETURN (
@@ -343,17 +405,15 @@ BEGIN
       answer := FOUND::integer;
     ELSIF word[1] = 'release' AND word[3] = '0' THEN
       DELETE FROM lockattr.locks WHERE id = sha256(name) AND sole = word[2] RETURNING (due > now)::integer INTO answer;
-    ELSIF word[1] = 'renew' AND word[4] IS NULL THEN
+    ELSIF word[1] = 'renew' THEN
       UPDATE lockattr.locks SET due = greatest(due, now + word[3]::bigint) WHERE id = sha256(name) AND sole = word[2] AND due > now;
       IF FOUND THEN answer := '1'; END IF;
-    ELSIF request = 'exchange' THEN
-      answer := E'\n\n' || lockattr.report(name, asker, now);
-      IF answer IS NOT NULL THEN answers[i] := answer; CONTINUE; END IF;
-    ELSIF word[1] = 'exchange' THEN
+    ELSIF word[1] = 'exchange' AND cardinality(steps) = 2 AND steps[2] LIKE 'release % 0' THEN
       -- This is how a guard that is dropped gives back its key.
-      IF cardinality(steps) = 2 AND steps[2] LIKE 'release % 0' THEN
-        DELETE FROM lockattr.locks WHERE id = sha256(name) AND sole = split_part(steps[2], ' ', 2) RETURNING E'\n\n0\n0\n' INTO answer;
-      END IF;
+      DELETE FROM lockattr.locks WHERE id = sha256(name) AND sole = split_part(steps[2], ' ', 2)
+      RETURNING (due > now)::integer || E'\n0 0 -\n' INTO answer;
+    ELSIF word[1] = 'exchange' THEN
+      answer := lockattr.check_in(name, steps, asker, born, lockattr.micros());
     ELSIF word[1] = 'post' THEN
       INSERT INTO lockattr.boards VALUES (sha256(name), name, substr(request, strpos(request, E'\n') + 1), now + word[2]::bigint)
       ON CONFLICT (id) DO UPDATE SET body = excluded.body, due = excluded.due;
@@ -362,12 +422,12 @@ BEGIN
       answers[i] := lockattr.run_query(name, word, now);
       CONTINUE;
     END IF;
-    IF answer IS NULL THEN answer := lockattr.change(name, steps, asker, born); END IF;
+    IF answer IS NULL THEN answer := lockattr.change_lock(name, steps, asker, born); END IF;
     answers[i] := answer;
-    -- A place or a plain release need not wait for the disk, which frees the key's row sooner. If a crash loses a place,
+    -- A ticket, a confirmation or a plain release need not wait for the disk, which frees the key's row sooner. If a crash loses a ticket,
     -- its client asks for it again. The log is written in order, so the commit of the next grant covers a release.
     must_last := must_last OR CASE word[1] WHEN 'release' THEN word[3] <> '0'
-      WHEN 'exchange' THEN request ~ E'\nrelease [^ ]+ [1-9]' OR answer !~ E'^[qr]*\n\n' ELSE true END;
+      WHEN 'exchange' THEN request ~ E'\nrelease [^ ]+ [1-9]' OR answer ~ '^[01]*r*g' ELSE true END;
   END LOOP;
 END $$;
 
@@ -397,15 +457,15 @@ BEGIN
   IF done < cardinality(names) THEN
     setting := set_config('lock_timeout', '20ms', true);
     BEGIN
-      -- This pass serves together all requests whose row in `locks` is free or absent. It includes every plain
-      -- check-in, since those mostly only read.
+      -- This pass serves together all requests whose row in `locks` is free or absent, and the check-ins that only read.
       SELECT coalesce(array_agg(n ORDER BY n), '{}') AS at, coalesce(array_agg(names[n] ORDER BY n), '{}') AS names,
         array_agg(requests[n] ORDER BY n) AS requests INTO free
       FROM generate_series(done + 1, cardinality(names)) AS n
-      WHERE CASE WHEN requests[n] = 'exchange' THEN true
-        WHEN EXISTS (SELECT FROM lockattr.locks WHERE id = sha256(names[n]) FOR UPDATE SKIP LOCKED) THEN true
-        ELSE NOT EXISTS (SELECT FROM lockattr.locks WHERE id = sha256(names[n])) END;
-      -- With an `exchange` among the requests, the client's places stay alive even if its own has to wait.
+      WHERE CASE WHEN EXISTS (SELECT FROM lockattr.locks WHERE id = sha256(names[n]) FOR UPDATE SKIP LOCKED) THEN true
+        WHEN NOT EXISTS (SELECT FROM lockattr.locks WHERE id = sha256(names[n])) THEN true
+        ELSE starts_with(requests[n], 'exchange') AND lockattr.check_in(names[n], string_to_array(requests[n], E'\n'), asker,
+          (SELECT life FROM lockattr.clients WHERE client = asker), lockattr.micros()) IS NOT NULL END;
+      -- With an `exchange` among the requests, the client's tickets stay alive even if its own has to wait.
       served := lockattr.run_requests(asker, listens, free.names, free.requests || 'exchange'::text);
       answers := answers || array_fill('locked'::text, ARRAY[cardinality(names) - done]);
       FOR i IN 1 .. cardinality(free.at) LOOP answers[free.at[i]] := served.answers[i]; END LOOP;
@@ -423,15 +483,6 @@ BEGIN
     EXCEPTION WHEN lock_not_available THEN answers[i] := 'locked';
     END;
   END LOOP;
-  -- A client that gets no wake-ups must know when its turn is near. Departures leave gaps, so this is an upper bound.
-  IF NOT listens THEN
-    FOR i IN 1 .. cardinality(names) LOOP
-      CONTINUE WHEN answers[i] = 'locked' OR NOT starts_with(requests[i], 'exchange');
-      answers[i] := answers[i] || E'\n' || (
-        SELECT greatest(min(w.place - l.head), 0) FROM lockattr.locks AS l JOIN lockattr.waiters AS w USING (id)
-        WHERE id = sha256(names[i]) AND w.client = asker);
-    END LOOP;
-  END IF;
   -- A commit that must outlast a crash waits for the disk, even if the role's setting says otherwise.
   IF NOT must_last THEN
     setting := set_config('synchronous_commit', 'off', true);

@@ -62,6 +62,8 @@ EXECUTE $step$\n",
             "$step$;\n\nEXECUTE $step$\n",
             include_str!("4_fences_expire.sql"),
             "$step$;\n\nEXECUTE $step$\n",
+            include_str!("4_tickets.sql"),
+            "$step$;\n\nEXECUTE $step$\n",
             include_str!("functions.sql"),
             "$step$;
 
@@ -172,14 +174,18 @@ fn refused(error: Error) -> LockError {
 
 #[cfg(test)]
 mod tests {
-    use crate::backend::remote::store::GRACE;
+    use crate::backend::remote::store::{GRACE, TICKET_LIFE};
 
-    /// The schema is plain SQL, so it cannot take the number from the library.
+    /// The schema is plain SQL, so it cannot take the numbers from the library.
     #[test]
-    fn every_deadline_of_a_client_is_the_contract_s_grace() {
-        let spans = super::SCHEMA.split("now + ").skip(1);
-        let numbers: Vec<u128> =
-            spans.filter_map(|rest| rest.split([',', ')']).next()?.parse().ok()).collect();
-        assert_eq!(numbers, [GRACE.as_millis(); 2]);
+    fn the_deadlines_of_a_client_and_of_a_ticket_are_the_contract_s() {
+        let (grace, life) = (GRACE.as_millis(), TICKET_LIFE.as_millis());
+        for text in [
+            format!("asker, now + {grace},"),
+            format!("now + {life})"),
+            format!("now + {}", life / 2),
+        ] {
+            assert!(super::SCHEMA.contains(&text), "{text}");
+        }
     }
 }

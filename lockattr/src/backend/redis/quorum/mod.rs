@@ -135,13 +135,12 @@ fn summary(votes: &Votes<Report>, undone: &[&str]) -> Report {
         votes.answers().filter_map(|report| report.holder.as_ref()).filter(stays).collect();
     // Servers may name different readers, and any of them keeps a writer out.
     let is_reader = |holder: &Holder| holder.permits().is_none();
-    let are_allies =
-        |a: &Holder, b: &Holder| a.token() == b.token() || (is_reader(a) && is_reader(b));
+    let are_allies = |a: &Holder, b: &Holder| a.id() == b.id() || (is_reader(a) && is_reader(b));
     let support = |of: &Holder| holders.iter().filter(|holder| are_allies(holder, of)).count();
     let holder = holders.iter().copied().max_by_key(|holder| support(holder));
     let support = holder.map_or(0, support);
     Report {
-        crowd: votes.answers().map(|report| report.crowd).max().unwrap_or(0),
+        ahead: votes.answers().map(|report| report.ahead).max().unwrap_or(0),
         held: if support >= votes.majority() {
             Held::Surely
         } else if support + votes.missing() >= votes.majority() {
@@ -159,15 +158,16 @@ fn support(views: &Votes<Option<LockInfo>>, view: &Option<LockInfo>) -> usize {
     let agrees = |other: &&Option<LockInfo>| match (view, other) {
         (Some(LockInfo { holders, .. }), Some(other)) => holders
             .first()
-            .is_some_and(|first| other.holders.iter().any(|holder| holder.token == first.token)),
+            .is_some_and(|first| other.holders.iter().any(|holder| holder.id() == first.id())),
         _ => view.is_none() && other.is_none(),
     };
     views.answers().filter(agrees).count()
 }
 
 impl Store for Quorum {
-    fn abilities(&self, _key: &Key) -> Abilities {
-        Abilities { has_queue: false, confirms_grants: false }
+    fn abilities(&self, key: &Key) -> Abilities {
+        let has_wake_ups = self.servers.iter().all(|server| server.abilities(key).has_wake_ups);
+        Abilities { has_queue: false, has_wake_ups, confirms_grants: false }
     }
 
     fn supports(&self, limit: Limit) -> Result<()> {
@@ -203,21 +203,29 @@ impl Store for Quorum {
             .iter()
             .map(|gone| self.tracker.release(key, &gone.token, gone.keep))
             .collect();
-        let asks = batch.asks.iter().map(|ask| Ask { waits: false, ..ask.clone() }).collect();
-        let batch = Batch { asks, is_complete: false, ..batch.clone() };
-        let (replies, receipts) = self.ask_all(|server| server.exchange(key, &batch));
+        let (replies, receipts) = self.ask_all(|server| server.exchange(key, batch));
         if !leaving.is_empty() {
             self.announce(key);
         }
         let attempt = |ask: &Ask| self.tracker.attempt(key, &ask.token, ask.terms, &receipts);
         let (this, attempts) = (self.clone(), batch.asks.iter().map(attempt).collect::<Vec<_>>());
+        let (batch, receipt) = (batch.clone(), Receipt::default());
+        if !leaving.is_empty() {
+            // The tracker undoes asks that fail. A release may have run although the request fails.
+            receipt.answer();
+        }
         let reply = Box::pin(async move {
+            let was_held = |step: usize| move |report: &Report| report.were_held[step];
+            let confirmation = batch.confirm.as_ref().map(|_| was_held(batch.releases.len()));
             let is_yes = |ask: usize| move |report: &Report| report.answers[ask] == Answer::Granted;
             let (asks, is_release) = (attempts.len(), !leaving.is_empty());
             let enough = |votes: &Votes<_>| {
                 let is_won =
                     !is_release && (0..asks).all(|ask| votes.outcome(is_yes(ask)) == Some(true));
-                votes.on_quorum(if is_won { Enough::Yes } else { Enough::Soon })
+                match confirmation.map(|is_held| votes.outcome(is_held)) {
+                    Some(None) => Enough::No,
+                    _ => votes.on_quorum(if is_won { Enough::Yes } else { Enough::Soon }),
+                }
             };
             let votes = this.counter.collect(replies, enough).await;
             leaving.into_iter().for_each(|tracked| this.released(tracked, &votes));
@@ -229,9 +237,14 @@ impl Store for Quorum {
                 }
             };
             let answers: Vec<_> = attempts.into_iter().enumerate().map(answer).collect();
-            if !votes.has_quorum() {
+            let is_undecided = confirmation.is_some_and(|is_held| votes.outcome(is_held).is_none());
+            if !votes.has_quorum() || is_undecided {
                 return Err(votes.too_few());
             }
+            // As for a lone release, only a veto proves a loss.
+            let were_held = (0..batch.holdings())
+                .map(|step| votes.outcome(was_held(step)) != Some(false))
+                .collect();
             let refused =
                 batch.asks.iter().zip(&answers).filter(|(_, answer)| **answer == Answer::Refused);
             let undone: Vec<_> = refused.map(|(ask, _)| &*ask.token.text).collect();
@@ -242,21 +255,14 @@ impl Store for Quorum {
             let is_contested = (summary.held != Held::Surely || is_partly_free)
                 && answers.contains(&Answer::Refused);
             let held = if answers.contains(&Answer::Granted) { Held::Surely } else { summary.held };
-            Ok(Report { answers, is_contested, held, ..summary })
+            Ok(Report { were_held, answers, is_contested, held, ..summary })
         });
-        Sent { reply, receipt: Receipt::default() }
+        Sent { reply, receipt }
     }
 
-    fn renew(
-        &self,
-        holding: &Holding,
-        ttl: Duration,
-        remark: Option<&str>,
-        until: Option<Instant>,
-    ) -> Pending<bool> {
+    fn renew(&self, holding: &Holding, ttl: Duration, until: Option<Instant>) -> Pending<bool> {
         self.tracker.extend(&holding.key, &holding.token, ttl);
-        let replies =
-            self.servers.iter().map(|server| server.renew(holding, ttl, remark, until)).collect();
+        let replies = self.servers.iter().map(|server| server.renew(holding, ttl, until)).collect();
         let (this, Holding { key, token, .. }) = (self.clone(), holding.clone());
         Box::pin(async move {
             let enough = |votes: &Votes<bool>| match votes.outcome(|held| *held) {
@@ -331,8 +337,8 @@ impl Store for Quorum {
         })
     }
 
-    fn force_release(&self, key: &Key) -> Pending<bool> {
-        let replies = self.servers.iter().map(|server| server.force_release(key)).collect();
+    fn force_release(&self, key: &Key, only: Option<&str>) -> Pending<bool> {
+        let replies = self.servers.iter().map(|server| server.force_release(key, only)).collect();
         let (this, key) = (self.clone(), key.clone());
         Box::pin(async move {
             let votes = this.counter.collect(replies, |votes| votes.on_quorum(Enough::Soon)).await;
@@ -348,10 +354,6 @@ impl Store for Quorum {
 
     fn ping(&self) -> Pending<()> {
         self.gather(Native::ping, drop)
-    }
-
-    fn lacks_wake_ups(&self) -> bool {
-        self.servers.iter().any(Native::lacks_wake_ups)
     }
 
     fn is_settled(&self) -> bool {

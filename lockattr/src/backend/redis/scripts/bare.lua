@@ -2,49 +2,24 @@
 -- costs anything. docs/protocol.md gives the format and the reasons.
 --
 -- KEYS: the locks. ARGV: verb, wake-up channel prefix, 'sharded' or '', then the verb's own.
---
--- Its hash must differ from those in `UNPREFIXED_RELEASES`, by which a client recognises an earlier release.
-local call, verb = redis.call, ARGV[1]
+local call, verb, unpack = redis.call, ARGV[1], table.unpack or unpack
 
--- By far the most common request: one release, with nobody waiting.
-if verb == 'release_all' and not KEYS[2] and redis.pcall('get', KEYS[1]) == ARGV[4] then
-  return { call('del', KEYS[1]) }
-end
-
-local TOKEN, RECORD, unpack = 'lockattr1:', 'lockattr1 ', table.unpack or unpack
-
--- For each key: 1 for a lock, 2 for other text, and 0 for none.
-if verb == 'is_lock' then
-  local verdicts = {}
+-- Each key has two arguments: a token, and the time to keep it or its ttl. The answer is 1 for each key
+-- that the token holds. `statuses` lacks those that are left to lock.lua.
+local statuses = {}
+if verb == 'release' or verb == 'renew' then
+  local values, free, settled = call('mget', unpack(KEYS)), {}, 0
   for i = 1, #KEYS do
-    local marker = redis.pcall('getrange', KEYS[i], '0', '9') or ''
-    verdicts[i] = (marker == TOKEN or marker == RECORD) and 1 or marker == '' and 0 or 2
-  end
-  return verdicts
-end
-
--- These two verbs answer one status for each key. `contended` has those that are left to do.
-local statuses, contended
-if verb == 'release_all' or verb == 'renew_all' then
-  local width = verb == 'release_all' and 1 or 2
-  local values, free = call('mget', unpack(KEYS)), {}
-  statuses = {}
-  for i = 1, #KEYS do
-    local value, at = values[i], 4 + (i - 1) * width
-    statuses[i] = 0
-    if value == ARGV[at] then
-      statuses[i] = 1
-      if width == 1 then
-        free[#free + 1] = KEYS[i]
-      else
-        call('pexpire', KEYS[i], string.format('%d', math.max(call('pttl', KEYS[i]), tonumber(ARGV[at + 1]))))
-      end
-    elseif value and value:sub(1, 10) == RECORD then
-      contended = contended or {}
-      contended[#contended + 1] = { i, at }
+    local token, span = ARGV[2 + 2 * i], ARGV[3 + 2 * i]
+    if values[i] == token and verb == 'renew' then
+      if call('pttl', KEYS[i]) < tonumber(span) then call('pexpire', KEYS[i], span) end
+      statuses[i], settled = 1, settled + 1
+    elseif values[i] == token and span == '0' then
+      free[#free + 1] = KEYS[i]
+      statuses[i], settled = 1, settled + 1
     end
   end
   if free[1] then call('del', unpack(free)) end
-  if not contended then return statuses end
+  if settled == #KEYS then return statuses end
 end
 

@@ -3,12 +3,13 @@
 --
 -- The clock keeps tokens rising when a restart or a failover loses the counter, and the counter
 -- keeps them rising when the clock steps back.
+local time = call('time')
 local drawn = max(tonumber(time[1]) * 1000000 + tonumber(time[2]), (tonumber(call('get', KEYS[1])) or 0) + 1)
 -- Lua's own conversion to text would round a number this long.
 call('set', KEYS[1], format('%.0f', drawn))
 for i = 2, #KEYS do
   local lock = load(KEYS[i])
-  local holder = lock and holders_beside(lock, ARGV[i])[ARGV[i]]
-  if not holder or holder[EXPIRY] <= now then return { drawn, 0 } end
+  local _, expiry = find(lock, ARGV[i])
+  if not expiry or expiry <= lock.now then return { drawn, 0 } end
 end
 return { drawn, KEYS[2] and 1 or 0 }

@@ -1,298 +1,229 @@
 -- Part 3 of 3: the state machine, and the verbs.
 
-local function expire(lock)
-  if lock.earliest <= now then
-    for token, holder in pairs(all_holders(lock)) do
-      if holder[EXPIRY] <= now then lock.holders[token] = nil end
-    end
-    lock.changed, lock.swept = true, true
-    sum_up(lock)
-  end
-  if not lock.soonest or lock.soonest > now then return end
-  local died
-  for id, client in pairs(all_clients(lock)) do
-    lock.changed = true
-    if client[DEADLINE] <= now then lock.clients[id], died = nil, true end
-  end
-  if died then
-    replace_queue(lock, (whole_queue(lock):gsub('lockattr1:(%x+):[^\n]*\n', function(id)
-      if not lock.clients[id] then return '' end
-    end)))
-  end
-end
-
 local sharded = ARGV[3] == 'sharded' and redis.REDIS_VERSION_NUM
+-- An ask looks at no more of the tickets before it.
+local MAX_PASSED = 128
 
 local function listeners(channel)
   return redis.pcall('pubsub', sharded and 'shardnumsub' or 'numsub', channel)[2] or 0
 end
 
--- Grants the lock to the waiters at the head, for as long as they fit. Gives the serials granted
--- to the client `asker`, which needs no message.
-local function advance(lock, asker)
-  local own, is_listening = {}, {}
-  while lock.count < lock.limit and lock.head < lock.tail do
-    local token, ttl, wanted, length = first_waiter(lock)
-    if lock.count >= wanted then break end
-    local id, serial = owner(token)
-    local client, expiry = count_out(lock, id), now + ttl
-    if id == asker then
-      own[#own + 1] = serial
-    else
-      -- A client that is not listening may be dead. It must claim the grant by its deadline.
-      if is_listening[id] == nil then is_listening[id] = listeners(ARGV[2] .. id) > 0 end
-      if not is_listening[id] then expiry = min(expiry, client[DEADLINE]) end
-      -- The lease is told as a span from the client's last request, on the client's own clock.
-      lock.messages = lock.messages or {}
-      lock.messages[#lock.messages + 1] = {
-        ARGV[2] .. id, format('%d %s %d ', serial, client[STAMP], expiry - client[DEADLINE] + GRACE) .. lock.key,
-      }
-    end
-    lock.head = lock.head + length
-    set_holder(lock, token, { expiry, wanted })
-  end
-  return own
+local function fits(lock, limit)
+  return lock.count < min(lock.limit, limit)
 end
 
--- A grant is announced only once it is stored: a script that fails half-way is not undone.
+-- An ask may pass the tickets of its own limit, up to their barrier, if it leaves room for all their callers.
+-- Those with its own arrival are not in its way, or two such would block each other.
+local function may_enter(lock, limit, arrival)
+  if not fits(lock, limit) then return false end
+  local earlier, promised = tickets(lock, min(limit, MAX_PASSED), arrival - 1), lock.count
+  for _, ticket in ipairs(earlier) do
+    if ticket.limit ~= limit or ticket.barrier <= arrival then return false end
+    promised = promised + ticket.callers
+  end
+  return #earlier < MAX_PASSED and promised < min(lock.limit, limit)
+end
+
+-- Gives the first ticket its turn, stores the lock, and gives the first two tickets that are left.
 local function commit(lock)
-  store(lock)
-  for _, message in ipairs(lock.messages or {}) do
-    redis.pcall(sharded and 'spublish' or 'publish', message[1], message[2])
+  local queue, message = tickets(lock, 2), nil
+  local first = queue[1]
+  local channel = first and ARGV[2] .. first.client:sub(11)
+  if first and lock.count == 0 and first.limit == 1 and listeners(channel) > 0 then
+    -- A client that listens is alive, so it is spared a request.
+    put(lock, first.token, lock.now + first.ttl * MS, 1, lock.now)
+    remove_ticket(lock, first)
+    local rival_age = queue[2] and lock.now - queue[2].arrival or 0
+    message = format('%s %s %d %d ', first.token:match(':%x+:(%d+)'), first.stamp, max(lock.now - first.asked, 0) * 10, max(rival_age, 0) * 10)
+    table.remove(queue, 1)
+  elseif first and (fits(lock, first.limit) or lock.is_kept) then
+    -- The key waits for it to ask. Or a holder has ended, and it must learn for how long the key is kept.
+    message = '0 0 0 0 '
   end
+  store(lock)
+  -- A grant is announced only once it is stored: a script that fails half-way is not undone.
+  if message then redis.pcall(sharded and 'spublish' or 'publish', channel, message .. lock.key) end
+  return queue
 end
 
--- A renewal never shortens a lease, because it may arrive after a later one.
-local function extend(lock, token, ttl, remark)
-  local holder = holders_beside(lock, token)[token]
-  if not holder then return end
-  set_holder(lock, token, { max(holder[EXPIRY], now + tonumber(ttl)), holder[LIMIT], remark or holder[REMARK] })
-  return holder
+-- A server over maxmemory lets a script finish once it has written, and a holder must not depend on free memory.
+local function allow_growth(lock)
+  if lock.is_set then call('zrem', lock.key, '') else call('pexpire', lock.key, ms_until(lock, lock.expiry)) end
 end
 
--- A remark travels with how long its holder has held the key, and is stored with since when.
-local function recount(remark)
-  local number, rest = remark:match('^%+?(%d+)(.*)')
-  return format('%d', max(now - tonumber(number), 0)) .. rest
+-- Puts `token` in the place of the holder `stored`.
+local function replace(lock, stored, token, expiry, since)
+  allow_growth(lock)
+  put(lock, token, expiry, limit_of(lock, stored), since or since_of(lock, stored))
+  if lock.is_set and stored ~= token then remove(lock, stored) end
+  return true
 end
 
 -- A renewal that is still on its way does not match a token with a zero before its serial.
 local function kept(token)
-  return (token:gsub('^lockattr1:%x+:', '%00'))
+  return (token:gsub('^%w+:%x+:', '%00'))
+end
+
+-- A renewal never shortens a lease, because it may arrive after a later one.
+local function renew(lock, token, ttl)
+  local stored, expiry = find(lock, token)
+  return stored and replace(lock, stored, stored, max(expiry, lock.now + ttl * MS))
 end
 
 -- With `keep`, the key stays for that long.
-local function let_go(lock, token, keep)
-  local holder = holders_beside(lock, token)[token]
-  if not holder then return end
-  set_holder(lock, token, nil)
-  if keep ~= '0' then set_holder(lock, kept(token), { now + tonumber(keep), holder[LIMIT], holder[REMARK] }) end
-  return holder
-end
-
-local function take_over(lock, token, ttl, former)
-  for _, from in ipairs({ kept(former), former }) do
-    local holder = holders_beside(lock, from)[from]
-    if holder then
-      set_holder(lock, token, { now + tonumber(ttl), holder[LIMIT] })
-      set_holder(lock, from, nil)
-    end
+local function release(lock, token, keep)
+  local stored = find(lock, token)
+  if stored and keep ~= '0' then
+    lock.is_kept = true
+    return replace(lock, stored, kept(token), lock.now + keep * MS, stored ~= token and 0 or nil)
   end
-  return extend(lock, token, ttl)
+  if stored then remove(lock, stored) end
+  return stored
 end
 
-local function owner_step(key, step, ...)
-  local lock = load(key)
-  if not lock then return 0 end
+local function confirm(lock, token)
+  local stored, expiry = find(lock, token)
+  return stored and replace(lock, stored, token, expiry, 0)
+end
+
+local function transfer(lock, token, ttl, former)
+  local stored = find(lock, kept(former)) or find(lock, former)
+  if stored then return replace(lock, stored, token, lock.now + ttl * MS, 0) end
+  return renew(lock, token, ttl)
+end
+
+-- Removes every holder, or only the one with exactly this token.
+local function force(lock, only)
+  if only ~= '' then return find(lock, only) == only and release(lock, only, '0') end
+  local was_held = lock.first
+  while lock.first do remove(lock, lock.first) end
+  return was_held
+end
+
+local function one_step(lock, step, ...)
+  if lock.is_foreign then return 0 end
   expire(lock)
-  local held = step(lock, ...)
-  advance(lock)
+  local is_done = step(lock, ...)
   commit(lock)
-  return held and 1 or 0
+  return is_done and 1 or 0
 end
 
--- ARGV: token, the time to keep it or its ttl, and the token that it takes over from or a remark.
-if verb == 'transfer' then return owner_step(KEYS[1], take_over, ARGV[4], ARGV[5], ARGV[6]) end
-if verb == 'release' then return owner_step(KEYS[1], let_go, ARGV[4], ARGV[5]) end
-if verb == 'renew' then return owner_step(KEYS[1], extend, ARGV[4], ARGV[5], ARGV[6] and '+' .. recount(ARGV[6])) end
-if contended then
-  for _, left in ipairs(contended) do
-    local i, at = left[1], left[2]
-    statuses[i] = verb == 'release_all' and owner_step(KEYS[i], let_go, ARGV[at], '0')
-      or owner_step(KEYS[i], extend, ARGV[at], ARGV[at + 1])
-  end
-  return statuses
+-- Holders and waiters are reported as {token, ms left, limit, ms held or -1}.
+local function describe(lock, token, expiry)
+  local since = since_of(lock, token)
+  return { token, math.floor((expiry - lock.now) / MS), limit_of(lock, token), since > 0 and math.floor((lock.now - since) / MS) or -1 }
 end
 
--- Holders are reported as {token and remark, ms left, limit}.
-local function describe(token, holder)
-  return { holder[REMARK] and token .. ' ' .. recount(holder[REMARK]) or token, max(holder[EXPIRY] - now, 0), holder[LIMIT] }
+-- Of any format.
+local function is_lock(lock)
+  return lock.is_set or (lock.text or ''):find('^lockattr%d[: ]%x')
 end
 
-local function stranger(key)
-  return { '', call('pttl', key), 1 }
+-- Data is never shown. The first token in a lock of another format is.
+local function stranger(lock)
+  local left = call('pttl', lock.key)
+  return { left >= 0 and is_lock(lock) and lock.text:match('lockattr%d:%x+:%d%S*') or '', left, 1, -1 }
 end
 
--- The first to expire, or of many, any. With none, the time left is zero.
-local function a_holder(lock)
-  local first, number = { '', 0, 1 }, 0
-  while first[1] == '' and number < (lock.spread or 1) do
-    -- After a rewrite they are all in `holders`.
-    for token, holder in pairs(lock.holders or bucket(lock, number)) do
-      if first[1] == '' or holder[EXPIRY] - now < first[2] then first = describe(token, holder) end
-    end
-    number = number + 1
-  end
-  return first
-end
-
--- Removes the client's places that are not wanted, and gives the tokens of those that stay.
-local function sift(lock, id, is_wanted)
-  local staying, removed = {}, false
-  if not find_client(lock, id) then return staying end
-  local queue = whole_queue(lock):gsub('(lockattr1:' .. id .. ':[^ ]*)[^\n]*\n', function(token)
-    if is_wanted(token) then
-      staying[token] = true
+-- Answers each ask with a letter: granted, queued or refused. Gives the new ticket too.
+local function ask_each(lock, client, steps, former)
+  local stamp, callers, head_start, barrier = steps:match('\nqueue (%d+) (%d+) (%d+) (%w+)')
+  local function ago(micros) return lock.now - math.floor(micros / 10) end
+  local letters, ticket = '', nil
+  for token, ttl, limit, age in steps:gmatch('\nask (%S+) (%d+) (%d+) (%d+)') do
+    ttl, limit = tonumber(ttl), tonumber(limit)
+    -- A request that was slow on its way must not move a ticket back.
+    local arrival = min(ago(age), former and former.token == token and former.arrival or lock.now)
+    local rank = letters == '' and stamp and min(arrival, ago(age + head_start)) or arrival
+    local letter = 'g'
+    if ticket or lock.is_foreign then
+      letter = 'r'
+    elseif renew(lock, token, ttl) then
+      letter = 'g'
+    elseif may_enter(lock, limit, rank) then
+      put(lock, token, lock.now + ttl * MS, limit, lock.now)
+    elseif stamp then
+      letter, ticket = 'q', {
+        token = token, client = client, ttl = ttl, limit = limit, arrival = arrival, stamp = stamp,
+        callers = max(callers - #letters, 1), barrier = barrier == 'none' and BAND or max(ago(barrier), arrival),
+      }
+      add_ticket(lock, ticket)
     else
-      removed = count_out(lock, id)
-      return ''
+      letter = 'r'
     end
-  end)
-  if removed then replace_queue(lock, queue) end
-  return staying
-end
-
-local function release_each(lock, id, steps)
-  local leaving, count = {}, 0
-  for token, keep in steps:gmatch('\nrelease ([^ ]+) (%d+)') do
-    if not let_go(lock, token, keep) and not leaving[token] then leaving[token], count = true, count + 1 end
+    letters = letters .. letter
   end
-  -- Those who give up have mostly waited longest, and leave without a rewrite.
-  while count > 0 and lock.head < lock.tail do
-    local token, _, _, length = first_waiter(lock)
-    if not leaving[token] then break end
-    count_out(lock, id)
-    lock.head, lock.changed, count = lock.head + length, true, count - 1
-  end
-  if count > 0 then sift(lock, id, function(token) return not leaving[token] end) end
+  return letters, ticket
 end
 
-local ACQUIRE = '\nacquire ([^ ]+) (%d+) (%d+) (%a+)'
-
--- One letter for each: granted, queued or refused.
-local function acquire_each(lock, id, stamp, steps)
-  local answers, queued = {}, nil
-  for token, ttl, limit, manner in steps:gmatch(ACQUIRE) do
-    local answer = 'q'
-    if extend(lock, token, ttl) then
-      answer = 'g'
-    elseif lock.head == lock.tail and not lock.added and lock.count < min(lock.limit, tonumber(limit)) then
-      set_holder(lock, token, { now + tonumber(ttl), tonumber(limit) })
-      answer = 'g'
-    elseif manner == 'try' then
-      answer = 'r'
-    else
-      local _, serial = owner(token)
-      local client = find_client(lock, id) or { now + GRACE, stamp, 0, 0 }
-      -- A serial above all the client's others is new, and needs no search.
-      if serial <= client[NEWEST] then queued = queued or sift(lock, id, function() return true end) end
-      if not (queued and queued[token]) then
-        client[WAITERS], client[NEWEST] = client[WAITERS] + 1, max(client[NEWEST], serial)
-        lock.clients[id], lock.added, lock.changed = client, lock.added or {}, true
-        lock.added[#lock.added + 1] = token .. ' ' .. ttl .. ' ' .. limit .. '\n'
-      end
-    end
-    answers[#answers + 1] = answer
-  end
-  return table.concat(answers)
-end
-
--- A check-in that changes nothing else writes two numbers. Gives the client's places if it could.
-local function check_in_place(lock, id, stamp)
-  if not lock.text or lock.soonest <= now or lock.earliest <= now or lock.count == 0 then return end
-  local _, at = lock.text:find('@' .. id .. ' ', lock.clients_from, true)
-  if not at or at > lock.clients_to then return end
-  local old, waiters = lock.text:match('^(%d+ %d+) (%d+)', at + 1)
-  local new = format('%d %s', now + GRACE, stamp)
-  if #new ~= #old then return end
-  keep_until(lock, max(lock.latest, now + GRACE))
-  return patch(lock, lock.offset + at, new) and tonumber(waiters)
-end
-
--- Counts the places of all clients. That costs too much to do at every check-in.
-local function queue_length(lock)
-  local length = 0
-  for _, client in pairs(lock.clients) do length = length + client[WAITERS] end
-  for waiters in unread(lock):gmatch(' @%x+ %d+ %d+ (%d+)') do length = length + tonumber(waiters) end
-  return length
-end
-
--- `steps` is the client's clock, ' complete' if it names all its places, and a line for each step.
--- Answers {the answers, the serials granted from the queue, its places, the crowd, a holder}, and then
--- all places, if it has queued or nobody waits.
-local function exchange(key, id, steps)
-  local lock, stamp = load(key), steps:match('^%d+')
-  if not lock then
-    return { string.rep('r', select(2, steps:gsub('\nacquire ', ''))), {}, 0, 0, stranger(key) }
-  end
-  local crowd = lock.text and math.floor((lock.clients_to - lock.clients_from + 63) / 64) or 0
-  if ARGV[5] ~= '' then crowd = listeners(ARGV[5] .. key) end
-  local places = steps == stamp and check_in_place(lock, id, stamp)
-  if places then return { '', {}, places, crowd, a_holder(lock) } end
-
-  local client = find_client(lock, id)
-  if client then client[DEADLINE], client[STAMP], lock.changed = now + GRACE, stamp, true end
+-- `steps` has a line for each. Answers {a letter for each, the oldest rival ticket's age in µs, the clients
+-- ahead, the ms left to the first ticket if it is a rival's or else -1, a holder}.
+local function exchange(lock, client, steps)
   expire(lock)
-  release_each(lock, id, steps)
-  if steps:find('^%d+ complete') then
-    local wanted = {}
-    for token in steps:gmatch(ACQUIRE) do wanted[token] = true end
-    sift(lock, id, function(token) return wanted[token] end)
+  local letters, own = '', ticket_of(lock, client)
+  local drops_ticket = steps:find('\nqueue ', 1, true)
+  for token, keep in steps:gmatch('\nrelease (%S+) (%d+)') do
+    letters = letters .. (release(lock, token, keep) and '1' or '0')
+    drops_ticket = drops_ticket or (own and own.token == token)
   end
-  local granted = advance(lock, id)
-  local answers = acquire_each(lock, id, stamp, steps)
-  local length = (answers:find('q') or lock.head == lock.tail) and queue_length(lock) or nil
-  -- Before the search for a holder, since each bucket that was read is written back.
-  commit(lock)
-  return { answers, granted, lock.clients[id] and lock.clients[id][WAITERS] or 0, crowd, a_holder(lock), length }
+  local confirmed = steps:match('\nconfirm (%S+)')
+  if confirmed then letters = letters .. (confirm(lock, confirmed) and '1' or '0') end
+  if own and drops_ticket then remove_ticket(lock, own) end
+  local answers, ticket = ask_each(lock, client, steps, own)
+
+  local queue = commit(lock)
+  local is_first = queue[1] and queue[1].client == client
+  local rival = queue[is_first and 2 or 1]
+  local ahead = ticket and not is_first and call('zcount', lock.key, QUEUE, QUEUE + ticket.arrival - 1) or 0
+  if ARGV[5] ~= '' then ahead = listeners(ARGV[5] .. lock.key) end
+  local holder = lock.is_foreign and stranger(lock) or lock.first and describe(lock, lock.first, lock.expiry)
+  return {
+    letters .. answers, rival and max(lock.now - rival.arrival, 0) * 10 or 0, ahead,
+    rival and not is_first and math.floor((rival.asked + GRACE - lock.now) / MS) or -1, holder or { '', 0, 1, -1 },
+  }
 end
 
--- ARGV: client id, the prefix of the keys' own channels if they have any, then each key's steps.
-if verb == 'exchange' then
-  local reports = {}
-  for i = 1, #KEYS do reports[i] = exchange(KEYS[i], ARGV[4], ARGV[5 + i]) end
-  return reports
-end
-
-local key = KEYS[1]
-local lock = load(key)
-
--- Answers {waiters, holders, the first 100 of the queue}, and writes nothing.
-if verb == 'inspect' then
-  if not lock then return { 0, { stranger(key) }, {} } end
-  expire(lock)
+-- Answers {waiters, holders, the first 100 tickets}, and writes nothing.
+local function inspect(lock)
+  if lock.is_foreign then return { 0, { stranger(lock) }, {} } end
   local waiters, holders, queue = 0, {}, {}
-  for _, client in pairs(all_clients(lock)) do waiters = waiters + client[WAITERS] end
-  for token, holder in pairs(all_holders(lock)) do
-    if holder[EXPIRY] > now then holders[#holders + 1] = describe(token, holder) end
-  end
-  while #queue < 100 and lock.head < lock.tail do
-    local token, _, limit, length = first_waiter(lock)
-    queue[#queue + 1], lock.head = { token, 0, limit }, lock.head + length
+  local entries = lock.is_set and range(lock, EXPIRY + lock.now + 1, LIMIT - 1, -1) or { lock.first, lock.expiry }
+  for i = 1, #entries, 2 do holders[#holders + 1] = describe(lock, entries[i], entries[i + 1]) end
+  for _, ticket in ipairs(tickets(lock, -1)) do
+    if lock.now < ticket.asked + GRACE then
+      waiters = waiters + ticket.callers
+      if #queue < 100 then queue[#queue + 1] = { ticket.token, 0, ticket.limit, -1 } end
+    end
   end
   return { waiters, holders, queue }
 end
 
--- Answers 1 if there was a holder, 0 if not, and -1 for a key that is not ours.
+if verb == 'inspect' then return inspect(load(KEYS[1])) end
+-- ARGV: token, ttl, and the token that it takes over from.
+if verb == 'transfer' then return one_step(load(KEYS[1]), transfer, ARGV[4], ARGV[5], ARGV[6]) end
+-- ARGV: a token or ''. Answers 1 if there was such a holder, 0 if not, and -1 for a key that is not a lock.
 if verb == 'force' then
-  if not lock then return -1 end
-  expire(lock)
-  local held = next(all_holders(lock))
-  if held then lock.holders, lock.changed = {}, true end
-  sum_up(lock)
-  advance(lock)
-  commit(lock)
-  return held and 1 or 0
+  local lock = load(KEYS[1])
+  if not lock.is_foreign then return one_step(lock, force, ARGV[4]) end
+  if not is_lock(lock) then return -1 end
+  return (ARGV[4] == '' or ARGV[4] == lock.text) and call('del', lock.key) or 0
 end
 
-return redis.error_reply('unknown verb')
+-- The other verbs answer with a value for each key.
+for i = 1, #KEYS do
+  local lock = not statuses[i] and load(KEYS[i])
+  if not lock then
+    -- bare.lua has settled it.
+  elseif i > 1 and not lock.exists then
+    -- Behind a proxy it may be on another shard, so the client sends its request again alone.
+    statuses[i] = 0
+  elseif verb == 'exchange' then
+    -- ARGV: client id, the prefix of the keys' own channels or '', a word by which requests are merged, then each key's steps.
+    statuses[i] = exchange(lock, 'lockattr2:' .. ARGV[4], ARGV[6 + i])
+  elseif verb == 'is_lock' then
+    statuses[i] = is_lock(lock) and 1 or lock.exists and 2 or 0
+  else
+    statuses[i] = one_step(lock, verb == 'renew' and renew or release, ARGV[2 + 2 * i], ARGV[3 + 2 * i])
+  end
+end
+return statuses

@@ -17,21 +17,23 @@ end
 
 local sharded = ARGV[3] == 'sharded' and redis.REDIS_VERSION_NUM
 
+-- The field that has the token's id, if any. The turns that hand a key over share one id.
 local function holds(token)
-  local reply = redis.pcall('hexists', key, token)
-  if type(reply) == 'table' and not reply.err:find('WRONGTYPE') then error(reply.err) end
-  return reply == 1
+  local fields = redis.pcall('hlen', key)
+  if type(fields) == 'table' and not fields.err:find('WRONGTYPE') then error(fields.err) end
+  local owner = fields == 1 and call('hgetall', key)[1]
+  return owner and owner:match('^[^,]*') == token:match('^[^,]*') and owner
 end
 
--- {owner, ms left, limit}. The owner is '' unless the key has the shape of a lock.
+-- {owner, ms left, limit, -1}. The owner is '' unless the key has the shape of a lock.
 local function holder()
   local owner = ''
   if redis.pcall('hlen', key) == 1 then
     local fields = call('hgetall', key)
-    local known = fields[1]:find('^%x+%-%x+%-%x+%-%x+%-%x+:%-?%d+$') or fields[1]:find('^lockattr1:')
+    local known = fields[1]:find('^%x+%-%x+%-%x+%-%x+%-%x+:%-?%d+$') or fields[1]:find('^lockattr%d:')
     if known and fields[2]:find('^%d+$') then owner = fields[1] end
   end
-  return { owner, call('pttl', key), 1 }
+  return { owner, call('pttl', key), 1, -1 }
 end
 
 local function wake()
@@ -51,39 +53,43 @@ end
 
 -- A renewal that is still on its way does not match a token with a zero before its serial.
 local function kept(token)
-  return (token:gsub('^lockattr1:%x+:', '%00'))
+  return (token:gsub('^%w+:%x+:', '%00'))
 end
 
 local function rename(from, to, span)
   -- First, because a server over maxmemory lets a script finish once it has written.
   call('pexpire', key, string.format('%d', tonumber(span) + 1000))
   call('hset', key, to, '1')
-  call('hdel', key, from)
-  call('pexpire', key, span)
-  -- Waiters sleep for the time left that they last saw, and must see the new one.
-  return wake()
+  if from ~= to then call('hdel', key, from) end
+  return call('pexpire', key, span)
 end
 
--- With `keep`, the key stays for that long.
+-- With `keep`, the key stays for that long. Waiters sleep for the time left that they last saw, and must see the new one.
 local function release(token, keep)
-  if not holds(token) then return 0 end
-  return keep == '0' and free() or rename(token, kept(token), keep)
+  local owner = holds(token)
+  if not owner then return 0 end
+  return keep == '0' and free() or rename(owner, kept(token), keep) and wake()
 end
 
 -- ARGV: token, the time to keep it or its ttl, and the token that it takes over from.
 if verb == 'transfer' then
   if holds(ARGV[4]) then return extend(ARGV[5]) end
-  local from = holds(ARGV[6]) and ARGV[6] or kept(ARGV[6])
-  return holds(from) and rename(from, ARGV[4], ARGV[5]) or 0
+  local owner = holds(ARGV[6]) or holds(kept(ARGV[6]))
+  return owner and rename(owner, ARGV[4], ARGV[5]) and wake() or 0
 end
 if verb == 'release' then return release(ARGV[4], ARGV[5]) end
 if verb == 'renew' then return holds(ARGV[4]) and extend(ARGV[5]) or 0 end
 
 -- ARGV: the steps.
 if verb == 'exchange' then
-  for token, keep in ARGV[4]:gmatch('\nrelease ([^ ]+) (%d+)') do release(token, keep) end
-  local answers = ''
-  for token, ttl in ARGV[4]:gmatch('\nacquire ([^ ]+) (%d+)') do
+  local letters = ''
+  for token, keep in ARGV[4]:gmatch('\nrelease (%S+) (%d+)') do letters = letters .. string.format('%d', release(token, keep)) end
+  for token in ARGV[4]:gmatch('\nconfirm (%S+)') do
+    local owner = holds(token)
+    if owner then rename(owner, token, call('pttl', key) + 1) end
+    letters = letters .. (owner and '1' or '0')
+  end
+  for token, ttl in ARGV[4]:gmatch('\nask (%S+) (%d+)') do
     local is_granted = call('pttl', key) == -2 or holds(token)
     if is_granted then
       -- Before the key exists, so that if it is refused, nothing is left that never expires.
@@ -92,16 +98,17 @@ if verb == 'exchange' then
       call('hset', key, token, '1')
       extend(ttl)
     end
-    answers = answers .. (is_granted and 'g' or 'r')
+    letters = letters .. (is_granted and 'g' or 'r')
   end
-  if answers == 'g' then return { answers, {}, 0, 0, { '', 0, 1 } } end
   local crowd = redis.pcall('pubsub', sharded and 'shardnumsub' or 'numsub', ARGV[2])[2] or 0
-  return { answers, {}, 0, crowd, call('pttl', key) == -2 and { '', 0, 1 } or holder() }
+  return { letters, 0, crowd, -1, call('pttl', key) == -2 and { '', 0, 1, -1 } or holder() }
 end
 
 local found = holder()
 local exists, is_lock = found[2] ~= -2, found[1] ~= '' and found[2] >= 0
 if verb == 'inspect' then return { 0, exists and { found } or {}, {} } end
 if verb == 'is_lock' then return is_lock and 1 or 0 end
-if verb == 'force' then return is_lock and free() or exists and -1 or 0 end
+-- ARGV: the one owner to remove, or ''.
+if verb == 'force' and is_lock then return (ARGV[4] == '' or ARGV[4] == found[1]) and free() or 0 end
+if verb == 'force' then return exists and -1 or 0 end
 return redis.error_reply('unknown verb')

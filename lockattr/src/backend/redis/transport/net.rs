@@ -122,7 +122,11 @@ impl Net {
         Ok(described)
     }
 
-    pub(crate) async fn scan(&self, prefix: &str, redis_type: &'static str) -> Result<Scan> {
+    pub(crate) async fn scan(
+        &self,
+        prefix: &str,
+        redis_type: Option<&'static str>,
+    ) -> Result<Scan> {
         env::shielded(self.topology.discover()).await?;
         let escape = |c| "*?[]\\".contains(c).then_some('\\').into_iter().chain([c]);
         let pattern = prefix.chars().flat_map(escape).chain(['*']).collect();
@@ -140,7 +144,7 @@ pub(crate) struct Scan {
     nodes: Vec<Arc<Node>>,
     cursor: u64,
     pattern: String,
-    redis_type: &'static str,
+    redis_type: Option<&'static str>,
 }
 
 impl Scan {
@@ -148,8 +152,13 @@ impl Scan {
         let Some(node) = self.nodes.last() else { return Ok(None) };
         let request = Request::command("SCAN", &self.cursor.to_string().into())
             .arg("MATCH")
-            .arg(self.pattern.clone());
-        let page = node.ask(request.arg("COUNT").arg(1000).arg("TYPE").arg(self.redis_type)).await;
+            .arg(self.pattern.clone())
+            .arg("COUNT")
+            .arg(1000);
+        let page = match self.redis_type {
+            Some(redis_type) => node.ask(request.arg("TYPE").arg(redis_type)).await,
+            None => node.ask(request).await,
+        };
         let (cursor, keys): (u64, Vec<Vec<u8>>) = page.map_err(|error| {
             error.reworded(
                 error.kind(),

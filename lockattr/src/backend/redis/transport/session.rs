@@ -24,6 +24,11 @@ use crate::types::locked;
 use crate::types::receipt::Receipt;
 use crate::types::time::millis;
 
+/// A merged request's later key was not found, so it may be on another shard.
+fn is_missing(index: usize, value: &Value) -> bool {
+    index > 0 && *value == Value::Int(0)
+}
+
 /// What the server is believed to know of one connection.
 pub(super) struct Session {
     server: Arc<Server>,
@@ -167,7 +172,9 @@ impl Session {
             (Part::One(job), value) => (job.request.fits)(value),
             (Part::Listed(jobs), Value::Array(values)) => {
                 jobs.len() == values.len()
-                    && jobs.iter().zip(values).all(|(job, value)| (job.request.fits)(value))
+                    && jobs.iter().zip(values).enumerate().all(|(index, (job, value))| {
+                        is_missing(index, value) || (job.request.fits)(value)
+                    })
             }
             (
                 Part::Subscription(_),
@@ -209,15 +216,16 @@ impl Session {
                 (Part::One(job), value) => job.answer(value, &replicated),
                 (Part::Listed(jobs), Value::Array(values)) => {
                     for (index, (mut job, value)) in jobs.into_iter().zip(values).enumerate() {
-                        if index > 0 && value == Value::Int(0) {
+                        if is_missing(index, &value) {
                             (job.request.shared, job.request.was_missing) = (None, true);
                             job.request.receipt.iter().for_each(Receipt::bounce);
                             again.push(job);
                             continue;
                         }
+                        let is_found = matches!(value, Value::Int(1..));
                         self.server
                             .is_sharded
-                            .fetch_or(job.request.was_missing && value != Value::Int(0), Relaxed);
+                            .fetch_or(job.request.was_missing && is_found, Relaxed);
                         job.answer(value, &replicated);
                     }
                 }

@@ -1,335 +1,326 @@
 //! All that one client wants of one contended key. Events and the time go in, and requests come out.
 //!
-//! Waiters own *places*: tokens that are in the server's queue, or on their way there. A place that is
-//! granted the key is offered to the next waiter, which collects it when it is polled. A place that
-//! nobody wants goes to the releaser. This file has the waiters' side, and `exchange` the server's.
+//! This file has the callers' side: they `join`, `collect` an offer or `leave`, and end their turn by a
+//! `hand_over` or with `end_turn`. `request` and `reply` have the server's side.
 //!
-//! Two rules keep it safe. A token is never offered while a request that asks with it is in flight,
-//! so the holder's release cannot be overtaken unnoticed. And a token that has been released is never
+//! Two rules keep it safe. A token is never offered while a request that asks with it may still arrive, so
+//! nothing can take the key again behind its holder's release. And a token that is being released is never
 //! asked with again.
 
-mod batched;
-mod exchange;
-mod overload;
-mod places;
-mod polling;
-mod queued;
+mod pace;
+mod reply;
+mod request;
+mod tenure;
 #[cfg(test)]
 mod tests;
-mod waiters;
 
-use std::mem::{replace, take};
+use std::collections::BTreeMap;
 use std::ops::Range;
-use std::sync::Arc;
-use std::task::{Poll, Waker};
+use std::sync::{Arc, Weak};
+use std::task::Waker;
 use std::time::Duration;
 
+use tokio::sync::oneshot;
 use tokio::time::Instant;
 
 use super::outcome::{Evidence, Heard};
-use super::releaser::{Releaser, Watchers};
-use super::store::Abilities;
-use super::timing::{Pace, is_worth_taking};
-use crate::backend::Bid;
-use crate::types::info::Holder;
-use crate::types::receipt::Receipt;
+use super::releaser::{PendingRelease, Releaser, Watchers};
+use super::store::{Abilities, TICKET_LIFE};
+use crate::backend::fifo::{Fifo, Position};
+use crate::backend::{Bid, Owner};
+use crate::types::error::Result;
+use crate::types::options::{Limit, Terms};
 use crate::types::token::{Mint, Token};
-pub(super) use batched::{MAX_RUN, Run};
-pub(super) use exchange::{Failure, Step};
-pub(super) use places::Offer;
-use places::{Place, Places, Stage};
-use polling::Polling;
-use queued::{MAX_PLACES, Queued};
-pub(super) use waiters::Ticket;
-use waiters::{Class, Manner, Waiters};
+use pace::Pace;
+pub(super) use reply::Failure;
+pub(super) use request::Step;
+use tenure::{Caller, Moment, Tenure};
 
 pub(super) struct Line {
-    pub(super) abilities: Abilities,
+    abilities: Abilities,
     mint: Arc<Mint>,
-    waiters: Waiters,
-    places: Places,
-    strategy: Strategy,
+    callers: Fifo<Caller>,
+    /// The answers that callers have yet to collect.
+    offers: BTreeMap<Position, Result<Granted>>,
+    /// `None` while a request that asks is in flight, since its reply decides.
+    ticket: Option<Ticket>,
+    /// The exclusive hold that this line has won, while its turns may pass it on.
+    tenure: Option<Tenure>,
     pub(super) releaser: Releaser,
-    /// The request that has no answer yet.
-    sent: Option<InFlight>,
-    pub(super) pace: Pace,
+    /// The turns that have ended, and await the next request about their token.
+    listeners: Vec<Listener>,
+    in_flight: Option<InFlight>,
+    pace: Pace,
     pub(super) evidence: Evidence,
-    /// The end of the present run. Until then batched waiters ask for no place.
-    run: Option<Instant>,
+    /// The last report showed that others want the key, or that this client has to wait for it.
+    was_contended: bool,
+    /// How many asks the last report granted.
+    last_granted: usize,
+    /// The ticket that is being released because its callers have left.
+    withdrawn: Option<u64>,
+    to_wake: Vec<Waker>,
+    /// The serial of the last tenure that was lost, and its running turn.
+    lost: Option<u64>,
+    to_revoke: Option<Weak<dyn Owner>>,
 }
 
-/// How the key is won. It follows the server's last answer to a waiter.
-enum Strategy {
-    Queued(Queued),
-    Polling(Polling),
+/// A token that is asked with on behalf of one caller.
+struct Asked {
+    position: Position,
+    token: Token,
+    terms: Terms,
 }
 
-impl Strategy {
-    fn new(has_queue: bool, now: Instant) -> Self {
-        if has_queue { Self::Queued(Queued::new(now)) } else { Self::Polling(Polling::default()) }
-    }
-}
-
-/// How a wait ends.
-pub(super) enum End {
-    /// With any request for the token that was never answered.
-    Granted(Token, Option<Receipt>, Offer),
-    Refused(Evidence),
-    /// The waiter was not polled in time, and must join again.
-    Lapsed,
+/// This client's entry in the server's queue, as its last request left it.
+struct Ticket {
+    asked: Asked,
+    /// The number of that request, and when it was sent.
+    stamp: u64,
+    sent: Moment,
+    callers: usize,
+    /// The arrival of the first caller that rivals with the ticket's limit must not pass.
+    barrier: Option<Instant>,
+    /// It lets rivals pass a caller that has joined since.
+    is_outdated: bool,
 }
 
 struct InFlight {
-    sent: Instant,
-    /// The serial of each ask.
-    asked: Vec<u64>,
-    /// The waiters whose single attempts it decides.
-    attempts: Vec<Ticket>,
-    /// How many places were handed the key since it left. Its report may still count them.
-    handed: usize,
+    stamp: u64,
+    sent: Moment,
+    asked: Vec<Asked>,
+    /// What the ticket will say, if one of the asks becomes that.
+    callers: usize,
+    barrier: Option<Instant>,
+    /// The ticket that the server had when it left, if that is among the asks.
+    former_ticket: Option<u64>,
+    /// The serial of the tenure that it confirms.
+    confirms: Option<u64>,
+    has_releases: bool,
+    listeners: Vec<Listener>,
+}
+
+impl InFlight {
+    fn new(stamp: u64, sent: Moment) -> Self {
+        Self {
+            stamp,
+            sent,
+            asked: Vec::new(),
+            callers: 0,
+            barrier: None,
+            former_ticket: None,
+            confirms: None,
+            has_releases: false,
+            listeners: Vec::new(),
+        }
+    }
+}
+
+struct Granted {
+    token: Token,
+    terms: Terms,
+    until: Option<Instant>,
+    is_handed_over: bool,
+}
+
+/// A token that holds the key.
+pub(super) struct Offer {
+    pub(super) token: Token,
+    /// `None` if the caller must renew it before its body may start.
+    pub(super) until: Option<Instant>,
+}
+
+/// Whether a token held the key to the end of its turn.
+pub(super) type Verdict = oneshot::Receiver<Result<bool>>;
+
+struct Listener {
+    serial: u64,
+    verdict: oneshot::Sender<Result<bool>>,
 }
 
 impl Line {
     pub(super) fn new(abilities: Abilities, mint: Arc<Mint>, now: Instant) -> Self {
-        let (waiters, places, releaser, evidence, sent, run) = Default::default();
-        let (strategy, pace) = (Strategy::new(abilities.has_queue, now), Pace::new(now));
-        Self { abilities, mint, waiters, places, strategy, releaser, sent, pace, evidence, run }
+        Self {
+            abilities,
+            mint,
+            callers: Fifo::default(),
+            offers: BTreeMap::new(),
+            ticket: None,
+            tenure: None,
+            releaser: Releaser::default(),
+            listeners: Vec::new(),
+            in_flight: None,
+            pace: Pace::new(now),
+            evidence: Evidence::default(),
+            was_contended: false,
+            last_granted: 0,
+            withdrawn: None,
+            to_wake: Vec::new(),
+            lost: None,
+            to_revoke: None,
+        }
     }
 
-    /// `evidence` and `doubt` come from the call's own attempt.
+    /// Whether a newcomer should join the line, and not first try the key by itself.
+    pub(super) fn is_contended(&self) -> bool {
+        !self.callers.is_empty() || self.was_contended
+    }
+
+    /// `seen` is what the call has learnt from its own attempt.
     pub(super) fn join(
         &mut self,
+        position: Position,
         bid: &Bid,
-        (arrived, lapses): (Instant, u32),
-        (evidence, doubt): (&Evidence, Option<Receipt>),
+        seen: &Evidence,
         now: Instant,
-    ) -> Ticket {
-        if !self.is_wanted(now) {
-            self.evidence = Evidence::default();
+    ) -> Result<()> {
+        if !self.is_contended() {
+            self.evidence.forget();
         }
-        self.evidence.merge(evidence);
-        let class = Class::of(bid);
-        if class.manner != Manner::Once {
-            self.pace.add_waiter(bid, self.waiters.waiting.is_empty(), now);
-        } else if let Strategy::Polling(polling) = &mut self.strategy {
-            polling.split.take_if(|_| self.waiters.trying.is_empty());
+        self.evidence.merge(seen);
+        self.pace.add_caller(bid.retry, self.callers.is_empty(), now);
+        if let Some(ticket) = &mut self.ticket {
+            let is_before_barrier = ticket.barrier.is_none_or(|at| position.arrived < at);
+            ticket.is_outdated |= is_before_barrier && bid.terms.limit != ticket.asked.terms.limit;
         }
-        let ticket = self.waiters.add(bid, arrived, lapses);
-        let is_free = |place: &&mut Place| place.is_vacant() && place.class == class;
-        if doubt.is_some() {
-            let place = Place::new(bid.token.clone(), class, ticket, Stage::Unsure);
-            self.places.all.push(Place { doubt, ..place });
-        } else if class.manner == Manner::InOrder
-            && self.waiters.overload.is_on(now)
-            && let Some(place) = self.places.all.iter_mut().find(is_free)
-        {
-            (place.owner, place.watchers) = (Some(ticket), Watchers::default());
-        }
-        ticket
+        let caller = Caller {
+            terms: bid.terms,
+            function: bid.site.function,
+            label: bid.label.clone(),
+            is_batched: bid.is_batched,
+            waker: None,
+        };
+        self.callers.join(position, caller, bid.holds_a_key)
     }
 
-    pub(super) fn look(&mut self, ticket: Ticket, waker: &Waker, now: Instant) -> Poll<End> {
-        if let Some(place) = self.places.take(|p| p.owner == Some(ticket) && p.is_offered())
-            && let (Stage::Offered(mut offer), class) = (place.stage, place.class)
-        {
-            if let Some(run) = offer.run.filter(|run| !run.admits(now)) {
-                self.end_run(run, Duration::ZERO, now);
-                self.releaser.add(place, now);
-            } else if is_worth_taking(offer.until, class.terms, now) {
-                self.waiters.remove(ticket);
-                if class.is_batched() {
-                    let run = *offer.run.get_or_insert(Run::new(class.terms, offer.until, now));
-                    self.begin_run(&place.token, run, now);
-                }
-                return Poll::Ready(End::Granted(place.token, place.doubt, offer));
-            } else {
-                self.places.all.push(Place { stage: Stage::Granted, ..place });
-            }
-        }
-        self.waiters.poll(ticket, waker).map(|refusal| refusal.map_or(End::Lapsed, End::Refused))
-    }
-
-    /// The `watchers` are kept only if its place is soon to be released.
-    pub(super) fn leave(&mut self, ticket: Ticket, watchers: Watchers, now: Instant) {
-        let is_backed_up = self.is_backed_up();
-        self.waiters.give_up(ticket, now);
-        let Some(at) = self.places.all.iter().position(|p| p.owner == Some(ticket)) else { return };
-        let Place { class, stage, .. } = self.places.all[at];
-        // `placeless` takes every owner to be a waiter.
-        self.places.all[at].owner = None;
-        // With others waiting for a place, to leave the queue and join it again would be work for nothing.
-        let successor = (is_backed_up || class.is_batched())
-            .then(|| self.placeless().find(|(_, next)| next.manner == class.manner))
-            .flatten()
-            .and_then(|(ticket, next)| (next == class).then_some(ticket));
-        let place = &mut self.places.all[at];
-        place.owner = successor;
-        if successor.is_none() {
-            // An overloaded line keeps the place for a while, and the call must not wait for that.
-            let caller = watchers.caller.filter(|_| !self.waiters.overload.is_on(now));
-            place.watchers = Watchers { caller, ..watchers };
-        }
-        if let Stage::Offered(Offer { until, run, .. }) = stage {
-            let place = self.places.all.remove(at);
-            let Some(run) = run else { return self.grant(place, Some(until), now) };
-            self.end_run(run, Duration::ZERO, now);
-            self.releaser.add(place, now);
-        }
-    }
-
-    /// A call was dropped in its body. If most of its time had gone in waiting, the wait is to blame.
-    pub(super) fn cancelled(&mut self, waited: Range<Instant>, now: Instant) {
-        if now - waited.end < waited.end - waited.start {
-            self.waiters.overload.cancelled(waited.start, now);
-        }
-    }
-
-    /// Ends a batched turn. True if the next waiter is offered `token`, so that it must not be released.
-    pub(super) fn end_turn(
+    /// `None` while the caller has to wait. `waker` is then told of its offer.
+    pub(super) fn collect(
         &mut self,
-        token: Option<&Token>,
-        run: Run,
-        round_trip: Duration,
+        position: Position,
+        waker: &Waker,
+        now: Instant,
+    ) -> Option<Result<Offer>> {
+        if let Some(caller) = self.callers.get_mut(position) {
+            caller.waker = Some(waker.clone());
+            return None;
+        }
+        let offer = |granted: Granted| {
+            let tenure = self.tenure.as_ref().filter(|tenure| tenure.is_of(granted.token.serial));
+            let is_fresh = match tenure {
+                Some(tenure) => !granted.is_handed_over || tenure.is_fresh(now),
+                None => granted.terms.limit != Limit::EXCLUSIVE,
+            };
+            Offer { token: granted.token, until: granted.until.filter(|_| is_fresh) }
+        };
+        Some(self.offers.remove(&position)?.map(offer))
+    }
+
+    /// `watchers` makes those of a release, if the caller leaves a grant or a ticket behind.
+    pub(super) fn leave(
+        &mut self,
+        position: Position,
+        watchers: impl Fn() -> Watchers,
+        now: Instant,
+    ) {
+        self.callers.give_up(position, now);
+        if let Some(Ok(Granted { token, terms, .. })) = self.offers.remove(&position) {
+            self.end_turn(token.serial, now);
+            let release = PendingRelease::new(token, terms.ttl, None);
+            self.releaser.add(PendingRelease { watchers: watchers(), ..release }, now);
+        }
+        if self.callers.is_empty()
+            && let Some(ticket) = self.ticket.take()
+        {
+            self.withdrawn = Some(ticket.asked.token.serial);
+            self.releaser.add(PendingRelease { watchers: watchers(), ..ticket.asked.into() }, now);
+        }
+    }
+
+    /// Gives the key of a turn that has ended to the next caller, if the tenure allows it. The turn has asked the
+    /// server for `ttl` at most, and its lease can be trusted `until` then.
+    pub(super) fn hand_over(
+        &mut self,
+        serial: u64,
+        ttl: Duration,
+        until: Instant,
         now: Instant,
     ) -> bool {
-        let (run, first) = (run.next_turn(), self.waiters.waiting.keys().next().copied());
-        let fits = |_, class: Class| class.is_batched() && class.terms == run.terms;
-        if let Some(token) =
-            token.filter(|_| run.admits(now) && !self.places.any(Place::is_offered))
-            && let Some(next) = self.waiters.next((MAX_PLACES, first), fits, now)
-            && let Some(class) = self.waiters.get(next).map(|waiter| waiter.class)
-        {
-            self.begin_run(token, run, now);
-            self.waiters.overload.turn(false);
-            self.give_up_batched_places(now);
-            let place = Place::new(token.clone(), class, next, Stage::Granted);
-            self.offer(place, run.until, Some(run), now);
-            return true;
+        let Some(tenure) = self.tenure.as_mut().filter(|tenure| tenure.is_of(serial)) else {
+            return false;
+        };
+        let Some((position, next)) = self.callers.next(now) else { return false };
+        if !tenure.admits(ttl, position.arrived, next, self.abilities.has_queue, now) {
+            return false;
         }
-        self.end_run(run, round_trip, now);
-        false
+        let token = tenure.next_turn(&self.mint, next);
+        let granted =
+            Granted { token, terms: next.terms, until: Some(until), is_handed_over: true };
+        self.offer(position, granted, now);
+        true
     }
 
-    /// Whether a newcomer has to join the line, and may not try the key by itself.
-    pub(super) fn is_wanted(&self, now: Instant) -> bool {
-        self.waiters.want_the_key() || self.is_in_run(now)
+    /// A turn has ended, and its token is to be released. True if that must go with this line's next request:
+    /// callers wait, or a confirmation must not be overtaken.
+    pub(super) fn end_turn(&mut self, serial: u64, now: Instant) -> bool {
+        self.tenure.take_if(|tenure| tenure.is_of(serial));
+        self.pace.end_turn(self.abilities.has_queue, now);
+        !self.callers.is_empty() || self.in_flight.is_some() || !self.listeners.is_empty()
+    }
+
+    /// For a turn that has just ended.
+    pub(super) fn await_verdict(&mut self, serial: u64) -> Verdict {
+        let (verdict, receiver) = oneshot::channel();
+        self.listeners.push(Listener { serial, verdict });
+        receiver
+    }
+
+    /// `None` unless the last caller has just left a ticket behind, whose release has yet to be sent.
+    pub(super) fn await_withdrawal(&mut self) -> Option<Verdict> {
+        let serial = self.withdrawn.take()?;
+        Some(self.await_verdict(serial))
+    }
+
+    /// `owner` is told if a confirmation finds that this turn has lost the key. False if one has already.
+    pub(super) fn watch(&mut self, serial: u64, owner: Weak<dyn Owner>) -> bool {
+        if let Some(tenure) = self.tenure.as_mut().filter(|tenure| tenure.is_of(serial)) {
+            tenure.owner = Some(owner);
+        }
+        self.lost != Some(serial)
+    }
+
+    pub(super) fn note_cancellation(&mut self, waited: Range<Instant>, now: Instant) {
+        self.callers.note_cancellation(waited, now);
+    }
+
+    /// They must be woken with no mutex held.
+    pub(super) fn take_wakers(&mut self) -> Vec<Waker> {
+        std::mem::take(&mut self.to_wake)
     }
 
     pub(super) fn has_releases(&self) -> bool {
-        !self.releaser.is_empty() || self.places.any(|place| place.owner.is_none())
+        let is_asking = self.in_flight.as_ref().is_some_and(|request| !request.asked.is_empty());
+        !self.releaser.is_empty()
+            || (self.callers.is_empty() && (is_asking || self.ticket.is_some()))
     }
 
-    /// How many wait for the key that the server's queue will not show.
-    pub(super) fn unseen(&self, now: Instant) -> usize {
-        let Strategy::Queued(_) = self.strategy else { return 0 };
-        let placed = self.places.count(|place| place.waits() && place.owner.is_some());
-        self.waiters.waiting.len().saturating_sub(placed + self.to_place(now).count())
-    }
-
-    /// The first of the waiters who have no place, in order.
-    fn placeless(&self) -> impl Iterator<Item = (Ticket, Class)> {
-        let placed = self.places.count(|place| place.waits() && place.owner.is_some());
-        let reach = if placed < self.waiters.waiting.len() { placed + MAX_PLACES } else { 0 };
-        let mut owners = None;
-        self.waiters.waiting.iter().take(reach).filter_map(move |(ticket, waiter)| {
-            let sorted = || self.places.owners(Place::waits).into_iter().peekable();
-            let owner = owners.get_or_insert_with(sorted).next_if_eq(ticket);
-            owner.is_none().then_some((*ticket, waiter.class))
-        })
-    }
-
-    /// Those of them that there is room for. Batched waiters share one place, and need none during a run.
-    fn to_place(&self, now: Instant) -> impl Iterator<Item = (Ticket, Class)> {
-        let room = match &self.strategy {
-            Strategy::Queued(queued) => queued.room(&self.places),
-            Strategy::Polling(_) => Polling::room(&self.places),
-        };
-        let has_place = |place: &Place| place.class.is_batched() && place.owner.is_some();
-        let mut is_served = room == 0 || self.is_in_run(now) || self.places.any(has_place);
-        let needs_one = move |(_, class): &(Ticket, Class)| {
-            !class.is_batched() || !replace(&mut is_served, true)
-        };
-        self.placeless().filter(needs_one).take(room)
-    }
-
-    /// Whether some waiters have no room in the server's queue.
-    fn is_backed_up(&self) -> bool {
-        let Strategy::Queued(queued) = &self.strategy else { return false };
-        self.waiters.waiting.len() > queued.share + self.places.count(Place::is_offered)
-    }
-
-    /// Gives a place that holds the key to the next waiter. Without `until`, its lease is restarted first.
-    fn grant(&mut self, mut place: Place, until: Option<Instant>, now: Instant) {
-        let Some(next) = self.next_for(&place, now) else { return self.releaser.add(place, now) };
-        let (former, watchers) = (place.owner.replace(next), take(&mut place.watchers));
-        if let Some(other) = self.places.of(next) {
-            (other.owner, other.watchers) = (former, Watchers { caller: None, ..watchers });
-        }
-        match until {
-            Some(until) => self.offer(place, until, None, now),
-            None => self.places.all.push(Place { stage: Stage::Granted, ..place }),
-        }
-    }
-
-    fn next_for(&self, place: &Place, now: Instant) -> Option<Ticket> {
-        if !place.waits() || (place.class.is_batched() && place.owner.is_none()) {
-            return place.owner;
-        }
-        // While the queue has all waiters, nobody who came after the owner may have the place: other
-        // clients may have queued in between.
-        let is_exact = matches!(self.strategy, Strategy::Queued(_)) && !self.is_backed_up();
-        let latest =
-            if is_exact { place.owner } else { self.waiters.waiting.keys().next_back().copied() };
-        let offered = self.places.owners(Place::is_offered);
-        let fits = |ticket, class| class == place.class && offered.binary_search(&ticket).is_err();
-        self.waiters.next((offered.len() + MAX_PLACES, latest), fits, now).or(place.owner)
-    }
-
-    fn offer(&mut self, place: Place, until: Instant, run: Option<Run>, now: Instant) {
-        let Some(owner) = place.owner.and_then(|owner| self.waiters.get(owner)) else {
-            return self.releaser.add(place, now);
-        };
-        let stage = Stage::Offered(Offer { until, lapses: owner.wake(now), run });
-        self.places.all.push(Place { stage, ..place });
+    /// Passes a token that holds the key to its caller, or releases it if that caller has left.
+    fn offer(&mut self, position: Position, granted: Granted, now: Instant) {
         self.evidence.hear(Heard::Held);
-    }
-
-    /// Once an offer has lapsed, all who are absent leave together, so that they cost one delay in all.
-    fn drop_absent(&mut self, now: Instant) {
-        if self.places.any(|place| place.lapses().is_some_and(|lapses| lapses <= now)) {
-            // The last goes first, so that no offer passes from one of them to the next.
-            for ticket in self.waiters.absent(now).into_iter().rev() {
-                self.leave(ticket, Watchers::default(), now);
+        match self.callers.serve(position) {
+            Some(caller) => {
+                self.to_wake.extend(caller.waker);
+                self.offers.insert(position, Ok(granted));
+            }
+            None => {
+                self.end_turn(granted.token.serial, now);
+                self.releaser.add(PendingRelease::new(granted.token, granted.terms.ttl, None), now);
             }
         }
     }
+}
 
-    fn is_in_run(&self, now: Instant) -> bool {
-        self.run.is_some_and(|end| now < end)
-    }
-
-    fn begin_run(&mut self, token: &Token, run: Run, now: Instant) {
-        if self.run.replace(run.closes) != Some(run.closes) {
-            self.evidence.saw(Some(Holder::of(token, run.terms)), now);
-        }
-    }
-
-    fn end_run(&mut self, run: Run, round_trip: Duration, now: Instant) {
-        self.run = None;
-        self.give_up_batched_places(now);
-        if let Strategy::Polling(_) = self.strategy {
-            // With no queue on the server, pause so that other clients can hear of the release and win.
-            let pause = (round_trip * 2 + Duration::from_millis(1)).min(MAX_RUN);
-            (self.run, self.pace.next_poll) = ((!run.admits(now)).then(|| now + pause), now);
-        }
-    }
-
-    fn give_up_batched_places(&mut self, now: Instant) {
-        let is_batched = |place: &Place| place.class.is_batched() && !place.is_offered();
-        self.places.all.iter_mut().filter(|p| is_batched(p)).for_each(|place| place.owner = None);
-        // One that a request is about to report on is dealt with then.
-        while let Some(place) = self.places.take(|place| is_batched(place) && place.is_vacant()) {
-            self.releaser.add(place, now);
-        }
+/// For a token that may be a ticket, or may hold the key.
+impl From<Asked> for PendingRelease {
+    fn from(Asked { token, terms, .. }: Asked) -> Self {
+        Self::new(token, terms.ttl.max(TICKET_LIFE), None)
     }
 }

@@ -1,68 +1,36 @@
-//! Lines stepped by hand, with no I/O and no clock.
+//! Lines stepped by hand, with no I/O and no clock. The test plays the server.
 
-mod fleet;
+mod failures;
+mod hand_over;
 mod polling;
-mod queued;
-mod requests;
-mod walk;
+mod ticket;
 
 use lockattr_tests::ms;
 
-use super::queued::FULL_QUEUE;
 use super::*;
-use crate::backend::remote::store::{Answer, Batch, Held, Report};
+use crate::backend::remote::store::{Award, Batch, Report};
 use crate::types::error::{ErrorKind, LockError};
-use crate::types::options::{Limit, Terms, Wait};
+use crate::types::info::Holder;
+use crate::types::options::{Limit, Wait};
+use crate::types::receipt::Receipt;
 use crate::types::telemetry::Site;
-use crate::types::token::Identity;
+use crate::types::token::{self, Identity};
 
-const QUEUE: Abilities = Abilities { has_queue: true, confirms_grants: false };
-const NO_QUEUE: Abilities = Abilities { has_queue: false, confirms_grants: false };
+const QUEUE: Abilities = Abilities { has_queue: true, has_wake_ups: true, confirms_grants: false };
+const NO_QUEUE: Abilities = Abilities { has_queue: false, ..QUEUE };
 const TERMS: Terms = Terms { ttl: Duration::from_secs(30), limit: Limit::EXCLUSIVE, renewed: true };
-static SITES: [Site; 2] =
-    [Site { function: "buy", template: "k" }, Site { function: "refund", template: "k" }];
-
-fn line(client: usize, abilities: Abilities, now: Instant) -> Line {
-    let identity =
-        Identity { client: format!("{client:x}"), process: 1, host: "h".into(), clock: || 0 };
-    Line::new(abilities, Arc::new(Mint::new(identity)), now)
-}
-
-fn bid(now: Instant) -> Bid {
-    Bid {
-        key: "k".into(),
-        token: Token { text: "own".into(), serial: 0 },
-        label: None,
-        is_batched: false,
-        terms: TERMS,
-        site: SITES[0],
-        began: now,
-        wait: Wait::Forever,
-        deadline: None,
-        retry: ms(100),
-        delayed_by: None,
-    }
-}
 
 fn plain(_: &mut Bid) {}
-
-fn once(bid: &mut Bid) {
-    bid.wait = Wait::Never;
-}
-
-fn batched(bid: &mut Bid) {
-    bid.is_batched = true;
-}
 
 fn reading(bid: &mut Bid) {
     bid.terms.limit = Limit::READ;
 }
 
-fn held_by(token: &str, limit: Limit) -> Report {
-    Report { holder: Some(Holder::new(Some(token), None, limit)), ..Report::default() }
+fn held_by_rival(limit: Limit, time_left: Duration) -> Report {
+    let holder = Holder::new(Some("lockattr2:b:1,5:1:h:f"), Some(time_left), limit);
+    Report { holder: Some(holder), ..Report::default() }
 }
 
-/// One line, whose server the test plays.
 struct Rig {
     line: Line,
     now: Instant,
@@ -70,32 +38,59 @@ struct Rig {
 
 impl Rig {
     fn new(abilities: Abilities) -> Self {
-        let now = Instant::now();
-        Self { line: line(0, abilities, now), now }
+        let identity = Identity { client: "a".into(), process: 1, host: "h".into(), clock: || 0 };
+        let now = Instant::now() + ms(60_000);
+        Self { line: Line::new(abilities, Arc::new(Mint::new(identity)), now), now }
     }
 
-    /// With this many waiters in the queue.
-    fn queued<const N: usize>() -> (Self, [Ticket; N]) {
-        let mut rig = Self::new(QUEUE);
-        let tickets = [(); N].map(|()| rig.join(plain));
-        rig.exchange(&"q".repeat(N), N);
-        (rig, tickets)
+    /// Callers have joined 1 ms apart, and the first has entered with this token. No rival waits.
+    fn holding<const N: usize>(
+        abilities: Abilities,
+        set: fn(&mut Bid),
+    ) -> (Self, [Position; N], Token) {
+        let mut rig = Self::new(abilities);
+        let callers = [(); N].map(|()| rig.join(set));
+        rig.exchange(if abilities.has_queue && N > 1 { "gq" } else { "g" });
+        let token = rig.enter(callers[0]).token;
+        (rig, callers, token)
     }
 
-    fn join(&mut self, set: impl FnOnce(&mut Bid)) -> Ticket {
-        let mut bid = Bid { token: self.line.mint.token("", &None), ..bid(self.now) };
+    fn bid(&self) -> Bid {
+        Bid {
+            key: "k".into(),
+            token: Token::from_text("own"),
+            label: None,
+            is_batched: false,
+            terms: TERMS,
+            site: Site { function: "buy", template: "k" },
+            began: self.now,
+            arrived: self.now,
+            holds_a_key: false,
+            wait: Wait::Forever,
+            deadline: None,
+            retry: ms(100),
+            delayed_by: None,
+        }
+    }
+
+    /// It takes 1 ms.
+    fn join(&mut self, set: impl FnOnce(&mut Bid)) -> Position {
+        let mut bid = self.bid();
         set(&mut bid);
-        self.line.join(&bid, (self.now, 0), (&Evidence::default(), None), self.now)
+        let position = Position::new(bid.arrived);
+        self.line.join(position, &bid, &Evidence::default(), self.now).unwrap();
+        self.now += ms(1);
+        position
     }
 
-    fn leave(&mut self, ticket: Ticket) {
-        self.line.leave(ticket, Watchers::default(), self.now);
+    fn leave(&mut self, position: Position) {
+        self.line.leave(position, Watchers::default, self.now);
     }
 
     /// The request that is due now, if any. The driver would have been woken for it.
     fn request(&mut self) -> Option<Batch> {
         let due = self.line.next_step(self.now);
-        let batch = self.line.step(self.now)?.send?.0;
+        let batch = self.line.step(self.now)?.send?;
         assert!(due.is_some_and(|due| due <= self.now));
         Some(batch)
     }
@@ -103,71 +98,56 @@ impl Rig {
     /// Lets time pass until the next request, and gives the ms that took.
     fn until_request(&mut self) -> (u128, Batch) {
         let start = self.now;
-        for _ in 0..100 {
-            self.now = self.now.max(self.line.next_step(self.now).expect("nothing is planned"));
-            if let Some(batch) = self.request() {
-                return ((self.now - start).as_millis(), batch);
-            }
-        }
-        panic!("no request comes");
+        self.now = self.now.max(self.line.next_step(self.now).expect("nothing is planned"));
+        let batch = self.request().expect("no request comes");
+        ((self.now - start).as_millis(), batch)
     }
 
+    /// `letters` are those of `Report::of_letters`.
     fn report(&mut self, letters: &str, report: Report) {
-        let answers = Answer::list(letters, letters.len()).unwrap();
-        self.line.reported(Report { answers, ..report }, self.now);
+        let holdings = letters.matches(['0', '1']).count();
+        let Report { were_held, answers, .. } =
+            Report::of_letters(letters, holdings, letters.len() - holdings).unwrap();
+        self.line.reported(&Report { were_held, answers, ..report }, self.now);
     }
 
-    /// Answers the request that is due now, and counts `queued` places.
-    fn exchange(&mut self, letters: &str, queued: usize) -> Batch {
-        let batch = self.request().expect("no request is due");
-        assert_eq!(batch.asks.len(), letters.len());
-        self.report(letters, Report { queued, ..Report::default() });
+    /// Answers the next request.
+    fn exchange(&mut self, letters: &str) -> Batch {
+        let (_, batch) = self.until_request();
+        assert_eq!(batch.holdings() + batch.asks.len(), letters.len(), "{batch}");
+        self.report(letters, Report::default());
         batch
     }
 
-    fn fail(&mut self, kind: ErrorKind, doubt: Option<Receipt>) -> bool {
-        let failure = (Some(LockError::new(kind, "down")), doubt);
-        self.line.failed(failure, self.now).is_some()
+    /// Grants the ticket that `batch` set, as a wake-up does.
+    fn award(&mut self, batch: &Batch, after: Duration, rival_age: Duration) {
+        let (serial, stamp) = (batch.asks[0].token.serial, batch.queue.as_ref().unwrap().stamp);
+        self.line.awarded(Award { serial, stamp, after, rival_age }, self.now);
     }
 
-    fn hand(&mut self, token: &Token) {
-        self.line.handed(token.serial, self.now + TERMS.ttl, self.now);
+    fn fail(&mut self, kind: ErrorKind, left: Option<Receipt>) {
+        self.line.failed(Failure { error: Some(LockError::new(kind, "down")), left }, self.now);
     }
 
-    /// The tokens of its places, in order.
-    fn tokens(&self) -> Vec<Token> {
-        self.line.places.all.iter().map(|place| place.token.clone()).collect()
+    fn collect(&mut self, position: Position) -> Option<Result<Offer>> {
+        self.line.collect(position, Waker::noop(), self.now)
     }
 
-    fn enter(&mut self, ticket: Ticket) -> (Token, Option<Run>) {
-        match self.line.look(ticket, Waker::noop(), self.now) {
-            Poll::Ready(End::Granted(token, _, offer)) => (token, offer.run),
-            _ => panic!("it was not granted the key"),
-        }
+    fn enter(&mut self, position: Position) -> Offer {
+        self.collect(position).expect("it still waits").unwrap()
     }
 
-    /// `waits`, `enters`, `lapses`, or the kind of its error.
-    fn look(&mut self, ticket: Ticket) -> String {
-        match self.line.look(ticket, Waker::noop(), self.now) {
-            Poll::Pending => "waits".into(),
-            Poll::Ready(End::Granted(..)) => "enters".into(),
-            Poll::Ready(End::Lapsed) => "lapses".into(),
-            Poll::Ready(End::Refused(evidence)) => self.kind(&evidence, Wait::Never),
-        }
+    fn hand_over(&mut self, token: &Token) -> bool {
+        self.line.hand_over(token.serial, TERMS.ttl, self.now + TERMS.ttl, self.now)
     }
 
-    fn kind(&self, evidence: &Evidence, wait: Wait) -> String {
-        let error = evidence.error(&Bid { wait, ..bid(self.now) }, ms(150), None, self.now);
-        error.map_or("unknown".into(), |error| format!("{:?}", error.kind()))
-    }
-
-    /// The error of a waiter whose time is up now.
-    fn verdict(&self) -> String {
-        self.kind(&self.line.evidence, Wait::Forever)
+    fn release(&mut self, token: &Token) {
+        assert!(self.line.end_turn(token.serial, self.now));
+        self.line.releaser.add(PendingRelease::new(token.clone(), TERMS.ttl, None), self.now);
     }
 
     fn is_finished(&mut self) -> bool {
-        self.line.step(self.now).is_none()
+        self.line.step(self.now + ms(100)).is_none()
     }
 }
 
@@ -177,4 +157,8 @@ fn asked(batch: &Batch) -> Vec<u64> {
 
 fn released(batch: &Batch) -> Vec<u64> {
     batch.releases.iter().map(|release| release.token.serial).collect()
+}
+
+fn ages(batch: &Batch) -> Vec<u128> {
+    batch.asks.iter().map(|ask| ask.age.as_millis()).collect()
 }

@@ -1,96 +1,81 @@
-//! Winning the key where the server keeps no queue, and single attempts.
-
 use super::*;
 
 #[test]
-fn one_waiter_contends_at_its_retry_or_on_a_release() {
+fn one_caller_contends_with_a_new_token_each_time() {
     let mut rig = Rig::new(NO_QUEUE);
-    let [a, b] = [(); 2].map(|()| rig.join(plain));
-    let first = rig.exchange("r", 0);
-    let (pause, second) = rig.until_request();
-    assert!((75..=100).contains(&pause) && asked(&first) != asked(&second));
-    rig.report("g", Report::default());
-    assert!(rig.look(b) == "waits" && rig.look(a) == "enters" && rig.request().is_none());
+    (0..5).for_each(|_| _ = rig.join(plain));
+    let (first, second) = (rig.exchange("r"), rig.exchange("r"));
+    assert!(first.queue.is_none() && asked(&first) != asked(&second));
+}
+
+#[test]
+fn it_polls_at_its_retry_only_where_no_release_is_announced() {
+    let foreign = Report { holder: Some(Holder::new(None, None, Limit(1))), ..Report::default() };
+    let rival = || held_by_rival(Limit::EXCLUSIVE, ms(30_000));
+    let deaf = Abilities { has_wake_ups: false, ..NO_QUEUE };
+    for (abilities, report, pauses) in [
+        (NO_QUEUE, rival(), 525..=700),
+        (NO_QUEUE, foreign.clone(), 75..=100),
+        (QUEUE, foreign, 75..=100),
+        (deaf, rival(), 75..=100),
+        (deaf, Report { ahead: 64, ..rival() }, 300..=400),
+    ] {
+        let mut rig = Rig::new(abilities);
+        rig.join(plain);
+        rig.request().unwrap();
+        rig.report("r", report);
+        let (pause, _) = rig.until_request();
+        assert!(pauses.contains(&pause), "{pause} is not in {pauses:?}");
+    }
+}
+
+#[test]
+fn a_release_that_is_announced_beside_an_attempt_is_not_missed() {
+    let mut rig = Rig::new(NO_QUEUE);
+    rig.join(plain);
+    rig.request().unwrap();
     rig.line.freed(rig.now);
-    rig.exchange("g", 0);
-    assert_eq!(rig.look(b), "enters");
+    rig.report("r", Report::default());
+    assert!(rig.request().is_some());
 }
 
 #[test]
-fn a_loser_answers_a_release_at_a_random_time_and_once() {
-    let mut pauses = Vec::new();
-    for _ in 0..20 {
-        let mut rig = Rig::new(NO_QUEUE);
-        rig.join(|bid| bid.retry = ms(60_000));
-        rig.request();
-        rig.report("r", Report { crowd: 10, ..Report::default() });
-        (0..50).for_each(|_| rig.line.freed(rig.now));
-        pauses.push(rig.until_request().0);
-        rig.report("r", Report { crowd: 10, ..Report::default() });
-        assert!(rig.request().is_none() && rig.line.pace.next_poll > rig.now + ms(40_000));
+fn a_run_ends_after_100_ms_and_rivals_then_get_to_ask_first() {
+    let (mut rig, callers, mut token) = Rig::holding::<20>(NO_QUEUE, plain);
+    let mut turns = 1;
+    while rig.hand_over(&token) {
+        token = rig.enter(callers[turns]).token;
+        turns += 1;
+        rig.now += ms(10);
+        rig.exchange("1");
     }
-    assert!((6..=20).contains(pauses.iter().max().unwrap()), "{pauses:?}");
+    assert_eq!(turns, 11);
+    rig.release(&token);
+    rig.exchange("1");
+    rig.line.freed(rig.now);
+    assert_eq!(rig.until_request().0, 1);
 }
 
 #[test]
-fn readers_at_the_front_ask_together_and_later_ones_pass_a_writer_only_in_time() {
+fn a_reader_passes_a_writer_of_its_line_only_after_half_a_second_of_reading() {
     let mut rig = Rig::new(NO_QUEUE);
-    [reading, reading, plain, reading].into_iter().for_each(|set| _ = rig.join(set));
-    assert_eq!(rig.request().unwrap().asks.len(), 2);
-    rig.report("gg", held_by("reader", Limit::READ));
-    assert_eq!(rig.request().unwrap().asks.len(), 1);
-    rig.report("r", held_by("reader", Limit::READ));
-    rig.now += ms(500);
-    assert_eq!(rig.request().unwrap().asks.len(), 2);
+    [plain, reading].into_iter().for_each(|set| _ = rig.join(set));
+    let asks = [(); 2].map(|()| {
+        let (_, batch) = rig.until_request();
+        rig.report(&"r".repeat(batch.asks.len()), held_by_rival(Limit::READ, ms(30_000)));
+        batch.asks.len()
+    });
+    assert_eq!(asks, [1, 2]);
 }
 
 #[test]
-fn behind_another_library_s_lock_it_polls_until_the_queue_is_back() {
-    let mut rig = Rig::new(QUEUE);
-    (0..3).for_each(|_| _ = rig.join(plain));
-    rig.exchange("rrr", 0);
-    assert!(rig.request().is_none() && rig.line.unseen(rig.now) == 0);
-    assert_eq!(rig.until_request().1.asks.len(), 1);
-    rig.report("q", Report { queued: 1, ..Report::default() });
-    rig.exchange("qq", 3);
-}
-
-#[test]
-fn a_run_that_is_used_up_leaves_rivals_two_round_trips() {
+fn a_split_vote_is_repeated_after_a_random_pause_that_grows() {
     let mut rig = Rig::new(NO_QUEUE);
-    let [a, _] = [(); 2].map(|()| rig.join(batched));
-    rig.exchange("g", 0);
-    let (token, run) = rig.enter(a);
-    rig.now += MAX_RUN;
-    assert!(!rig.line.end_turn(Some(&token), run.unwrap(), ms(10), rig.now));
-    assert_eq!(rig.until_request().0, 21);
-}
-
-#[test]
-fn single_attempts_share_one_ask_and_later_ones_make_their_own() {
-    let mut rig = Rig::new(QUEUE);
-    let [a, b] = [(); 2].map(|()| rig.join(once));
-    let batch = rig.request().unwrap();
-    assert!(asked(&batch) == [1] && !batch.asks[0].waits && !batch.listens);
-    let c = rig.join(once);
-    rig.report("g", Report::default());
-    assert_eq!([rig.look(a), rig.look(b), rig.look(c)], ["enters", "Busy", "waits"]);
-    rig.exchange("r", 0);
-    assert!(!rig.is_finished() && rig.look(c) == "Busy" && rig.is_finished());
-}
-
-#[test]
-fn a_split_vote_is_repeated_until_a_holder_shows_or_a_rival_stays() {
-    for (held, kind) in [(Held::Possibly, "Busy"), (Held::ByNobody, "Unavailable")] {
-        let mut rig = Rig::new(NO_QUEUE);
-        let (start, a) = (rig.now, rig.join(once));
-        while rig.look(a) == "waits" {
-            assert!(rig.until_request().0 <= 200);
-            rig.report("r", Report { held, ..held_by("rival", Limit::EXCLUSIVE) });
-            assert_eq!(rig.line.waiters.want_the_key(), rig.now < start + ms(250));
-            if !rig.line.waiters.want_the_key() {
-                assert_eq!(rig.look(a), kind);
-            }
-        }
-    }
+    rig.join(plain);
+    rig.request().unwrap();
+    let pauses = [(); 30].map(|()| {
+        rig.report("r", Report { is_contested: true, ..Report::default() });
+        rig.until_request().0
+    });
+    assert!(pauses[0] <= 4 && pauses.iter().max() > Some(&100), "{pauses:?}");
 }

@@ -1,0 +1,91 @@
+//! A flood of calls on a key keeps nobody else out, and the key goes on serving.
+
+use std::time::Duration;
+
+use futures_util::future::{join_all, try_join_all};
+use lockattr::{Client, Lock};
+use lockattr_tests::{Deployment, Topology, ms, offer};
+use tokio::time::{Instant, sleep};
+
+const STORES: [Topology; 2] = [Topology::Single, Topology::Postgres];
+
+async fn is_served(lock: Lock) -> bool {
+    lock.run(sleep(ms(50))).await.is_ok()
+}
+
+/// The share of the calls that are served, of those that start once the queue has filled.
+async fn share_served(client: &Client, rate: f64) -> f64 {
+    let call = |at: Duration| {
+        let served = is_served(client.lock("k").wait(ms(1000)));
+        async move { (at, served.await) }
+    };
+    let mut outcomes = offer(rate, ms(9000), call).await;
+    outcomes.retain(|(at, _)| (ms(3000)..ms(8000)).contains(at));
+    outcomes.iter().filter(|(_, served)| *served).count() as f64 / outcomes.len() as f64
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_quiet_client_is_served_beside_a_flood_and_patient_callers_always() {
+    for deployment in STORES.map(Deployment::start) {
+        let [flooder, quiet, other] = [(); 3].map(|()| deployment.client(""));
+        try_join_all([&flooder, &quiet, &other].map(Client::ping)).await.unwrap();
+        let patient = async {
+            sleep(ms(3000)).await;
+            let own = || flooder.lock("k");
+            let locks =
+                [other.lock("k"), own(), own().ttl(ms(7000)), own().read(), other.lock("k").read()];
+            // The flood outlasts their `wait`.
+            join_all(locks.map(|lock| is_served(lock.wait(ms(5000))))).await
+        };
+        let (flood, few, patient) =
+            tokio::join!(share_served(&flooder, 100.0), share_served(&quiet, 3.0), patient);
+        println!("{:?}: {flood:.2} of the flood, {few:.2} of the quiet", deployment.topology());
+        assert!(flood > 0.05 && few >= flood, "{flood} {few}");
+        assert_eq!(patient, [true; 5]);
+    }
+}
+
+/// Takes two of ten keys, at once or one inside the other. Gives when its body ended.
+async fn transfer(client: Client, is_nested: bool, wait: Duration) -> Option<Instant> {
+    let first = fastrand::u8(..9);
+    let keys = [first, fastrand::u8(first + 1..10)].map(|key| key.to_string());
+    let body = async {
+        sleep(ms(20)).await;
+        Instant::now()
+    };
+    if !is_nested {
+        return client.lock_all(keys).wait(wait).run(body).await.ok();
+    }
+    let inner = client.lock(&keys[1]).wait(wait).run(body);
+    client.lock(&keys[0]).wait(wait).run(inner).await.ok()?.ok()
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn calls_on_two_keys_are_still_served_at_ten_times_the_capacity() {
+    const SPAN: Duration = ms(3000);
+    for topology in [Topology::Memory, Topology::Single] {
+        for is_nested in [false, true] {
+            let deployment = Deployment::start(topology);
+            let clients = [(); 3].map(|()| deployment.client(""));
+            let call = |wait| transfer(clients[fastrand::usize(..3)].clone(), is_nested, wait);
+            let end = Instant::now() + SPAN;
+            let caller = async |_| {
+                let mut served = 0;
+                while call(Duration::MAX).await.unwrap() < end {
+                    served += 1;
+                }
+                served
+            };
+            let capacity: usize = join_all((0..16).map(caller)).await.into_iter().sum();
+
+            let (rate, start) = (capacity as f64 * 10.0 / SPAN.as_secs_f64(), Instant::now());
+            let ends = offer(rate, SPAN * 2, |_| call(ms(1000))).await.into_iter().flatten();
+            let served = ends.filter(|end| (SPAN..SPAN * 2).contains(&(*end - start))).count();
+            println!("{topology:?}, nested {is_nested}: {served} of {capacity}");
+            assert!(
+                served * 10 >= capacity * 6,
+                "{topology:?}, {is_nested}: {served} of {capacity}"
+            );
+        }
+    }
+}
