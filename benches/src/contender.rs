@@ -19,6 +19,8 @@ pub const LAST_RELEASE: &str = "the last release";
 pub const WITH_PROOF: &str = "lockattr, with `proof()`";
 
 const TTL: Duration = Duration::from_secs(30);
+/// About half of a round of all tasks, so that the key stays wanted.
+const LONGEST_PAUSE: Duration = Duration::from_millis(5);
 pub const EAGER_RETRY: Duration = Duration::from_millis(2);
 
 #[derive(Clone, Copy)]
@@ -28,6 +30,8 @@ pub struct Work {
     pub tasks: usize,
     /// All tasks share one key, and the body reads and writes a counter. Otherwise it is empty.
     pub hot: bool,
+    /// Tasks pause at random between calls, so that those of one client do not arrive together.
+    pub is_shuffled: bool,
     pub setting: Setting,
 }
 
@@ -224,6 +228,9 @@ pub async fn drive(
                 worst =
                     worst.max(lockers[task % work.clients].locked(&key, task, body).await? - asked);
                 turns += 1;
+                if work.is_shuffled {
+                    tokio::time::sleep(LONGEST_PAUSE.mul_f64(fastrand::f64())).await;
+                }
             }
             anyhow::Ok((turns, worst))
         }

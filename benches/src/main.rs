@@ -24,6 +24,8 @@ enum Part {
     Lone,
     Spread,
     Hot,
+    Shuffled,
+    Singles,
     Crowd,
     Link,
     Quorum,
@@ -66,9 +68,8 @@ async fn main() -> anyhow::Result<()> {
     }
     let wanted = |part| args.parts.is_empty() || args.parts.contains(&part);
     let plan = speed::Plan { rounds: args.rounds, turn: Duration::from_millis(args.millis) };
-    let parts = [Part::Lone, Part::Spread, Part::Hot, Part::Crowd, Part::Link, Part::Quorum]
-        .into_iter()
-        .zip(speed::WORKS);
+    // The first parts are the works, in order.
+    let parts = Part::value_variants().iter().copied().zip(speed::WORKS);
     let works: Vec<_> = parts.filter(|(part, _)| wanted(*part)).map(|(_, work)| work).collect();
     if !works.is_empty() {
         let panels = speed::against_peers(&works, plan, &args.only).await?;

@@ -105,7 +105,8 @@ pub async fn report(plan: Plan, only: &[String]) -> Result<()> {
         server.query("SHOW fsync")
     );
     let (url, mut contenders) = (server.url(), Vec::new());
-    // The last release would otherwise install its own schema, but it is measured on today's.
+    // As in an upgrade, the last release installs its own functions first.
+    released::Client::open(&url)?.ping().await?;
     server.client().ping().await?;
     let names = [
         "lockattr",

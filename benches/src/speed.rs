@@ -18,13 +18,16 @@ const HOT: Work = Work {
     clients: 4,
     tasks: 64,
     hot: true,
+    is_shuffled: false,
     setting: Setting::Loopback,
 };
 
-pub const WORKS: [Work; 6] = [
+pub const WORKS: [Work; 8] = [
     Work { title: "1 task, empty body", clients: 1, tasks: 1, hot: false, ..HOT },
     Work { title: "512 tasks, each on its own key", clients: 1, tasks: 512, hot: false, ..HOT },
     HOT,
+    Work { title: "The same, with random pauses", is_shuffled: true, ..HOT },
+    Work { title: "32 clients of one task on one key", clients: 32, tasks: 32, ..HOT },
     Work { title: "640 tasks in 4 clients on one key", tasks: 640, ..HOT },
     Work { title: "64 tasks on one key, over a 1 ms link", setting: Setting::Link, ..HOT },
     Work { title: "64 tasks on one key, on a quorum of 3", setting: Setting::Quorum, ..HOT },
@@ -166,7 +169,7 @@ async fn contenders(urls: &[String], works: &[Work], only: &[String]) -> Result<
     let (url, mut contenders) = (urls[0].as_str(), Vec::new());
     for (index, name) in Locker::NAMES.into_iter().enumerate().filter(|(_, name)| wanted(name)) {
         let mut lockers = Vec::new();
-        for _ in 0..4 {
+        for _ in 0..works.iter().map(|work| work.clients).max().unwrap_or(0) {
             lockers.push(Locker::open(index, urls).await?);
         }
         contenders.push(Contender::new(name, lockers));
