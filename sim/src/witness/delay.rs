@@ -51,7 +51,8 @@ impl Witness {
 
     /// Notes that the library may keep its keys for `span` from now.
     pub(super) fn may_keep_keys(&self, span: Duration) {
-        let until = self.world.now() + span;
+        // A server's clock may run slow.
+        let until = self.world.now() + span.div_f64(1.0 - self.world.scenario.drift);
         let mut history = self.world.history.borrow_mut();
         history.all_kept_until = history.all_kept_until.max(until);
         for key in self.call.keys.iter().chain(self.keys.borrow().iter()) {

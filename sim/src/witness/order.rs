@@ -6,6 +6,7 @@ use simulated_system::reached;
 
 use super::Witness;
 use crate::call::{Call, Kind};
+use crate::history::Room;
 use crate::scenario::{SALE, ms};
 
 /// How far back a batched call may pass, and how long a holder goes by what it last heard of its rivals.
@@ -28,7 +29,9 @@ impl Witness {
         if !self.is_in_order() {
             return;
         }
-        if self.call.is_batched && self.passed(room, Duration::ZERO).is_some() {
+        let has_earlier =
+            |room: &Room| room.waiting.values().any(|it| it.wait.start + ms(10) < self.began);
+        if self.call.is_batched && has_earlier(self.world.history.borrow_mut().room(room)) {
             reached("a batched turn passes a rival");
         }
         // A call that has its caller's arrival is older than the last news of its rivals can be.

@@ -263,7 +263,7 @@ async fn a_renewal_does_not_shorten_min_hold() {
     proxy.set_trap("60000", Trap::DelayReply(ms(900)));
     let client = unprefixed(proxy.url()).io_timeout(ms(10_000)).build().unwrap();
     let _guard = client.lock("k").ttl(ms(1800)).min_hold(ms(60_000)).acquire().await.unwrap();
-    eventually!("it is renewed", server.calls("pexpire") > 1);
+    eventually!("it is renewed", server.calls("pttl") > 1);
     assert!(server.query::<u64>(&["PTTL", "k"]) > 30_000);
 }
 

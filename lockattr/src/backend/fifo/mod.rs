@@ -119,6 +119,11 @@ impl<T> Fifo<T> {
         self.remove(position)
     }
 
+    /// A caller that was served has left before its body could start.
+    pub(crate) fn note_unused_turn(&mut self, position: Position, now: Instant) {
+        self.overload.note_departure(position.arrived, now);
+    }
+
     /// A caller's body was cancelled. If most of its time had gone in waiting, the wait is to blame.
     pub(crate) fn note_cancellation(&mut self, waited: std::ops::Range<Instant>, now: Instant) {
         if now - waited.end < waited.end - waited.start {

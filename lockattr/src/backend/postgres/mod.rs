@@ -105,7 +105,7 @@ impl Postgres {
 impl Store for Postgres {
     fn abilities(&self, key: &Key) -> Abilities {
         let has_wake_ups = !self.server.lacks_wake_ups() && key.len() <= LONGEST_NOTIFIED_KEY;
-        Abilities { has_queue: true, has_wake_ups, confirms_grants: false }
+        Abilities { has_queue: true, has_wake_ups, grants_need_renewal: false }
     }
 
     fn try_lock(&self, key: &Key, token: &Token, terms: Terms) -> Sent<Attempt> {

@@ -142,7 +142,7 @@ impl Store for Native {
         Abilities {
             has_queue: true,
             has_wake_ups: !self.net.lacks_wake_ups(),
-            confirms_grants: self.net.waits_for_replicas(key),
+            grants_need_renewal: self.net.waits_for_replicas(key),
         }
     }
 

@@ -63,7 +63,7 @@ impl Store for Redisson {
         Abilities {
             has_queue: false,
             has_wake_ups: !self.net.lacks_wake_ups(),
-            confirms_grants: self.net.waits_for_replicas(key),
+            grants_need_renewal: self.net.waits_for_replicas(key),
         }
     }
 

@@ -65,10 +65,12 @@ async fn wait(bidder: &mut Bidder) -> Result<Grant> {
     loop {
         bidder.give_back();
         let waiter = Waiter::join(&remote, &bidder.bid, position, &bidder.evidence)?;
+        bidder.has_joined = true;
         event.take().into_iter().for_each(env::report);
         match remote.roll_call.attend(Box::pin(waiter.until_granted(bidder.bid.clone()))).await {
             Some(Ok(Some(grant))) => return Ok(grant),
             Some(Ok(None)) => {
+                // The grant was gone, or came too late.
                 bad_grants += 1;
                 sleep(back_off(bad_grants, bidder.bid.retry)).await;
             }
@@ -89,10 +91,14 @@ async fn give_up(bidder: &mut Bidder) -> LockError {
     bidder.give_back();
     let mut ticket_gone = None;
     if bidder.bid.wait != Wait::Never && bidder.remote.process.is_current() {
-        bidder.remote.lines.change(&bidder.bid.key, |line, _| {
+        let has_line = bidder.remote.lines.change(&bidder.bid.key, |line, _| {
             bidder.evidence.update_from(&line.evidence);
             ticket_gone = line.await_withdrawal();
         });
+        if bidder.has_joined && has_line.is_none() {
+            // Its line has served it and ended, and the wait has run out as it renewed that grant.
+            bidder.evidence.hear(Heard::Held);
+        }
     }
     let error = bidder.error();
     if let (ErrorKind::Busy, Some(ticket_gone)) = (error.kind(), ticket_gone) {
@@ -105,7 +111,7 @@ async fn give_up(bidder: &mut Bidder) -> LockError {
 struct Waiter {
     remote: Arc<Remote>,
     key: Key,
-    /// `None` once it has collected its offer.
+    /// `None` once its offer has been put to use, or has failed.
     position: Option<Position>,
 }
 
@@ -124,6 +130,7 @@ impl Waiter {
         let mut claim = RemoteClaim::new(remote, &bid, token, is_alone);
         claim.waited = Some(Box::new(bid.arrived..now));
         let ready = claim.ready_for_body(until, bid.terms).await;
+        self.position = None;
         if until.is_none() || ready.is_err() {
             // The others in the line would take the time that this has cost for contention.
             let bad_grant = ready.clone().err().map(|error| (error, now + remote.io_timeout * 2));
@@ -136,15 +143,13 @@ impl Waiter {
         }
     }
 
-    async fn collect(&mut self) -> Result<Offer> {
+    async fn collect(&self) -> Result<Offer> {
         let (lines, key, position) = (&self.remote.lines, &self.key, self.position);
-        let offer = poll_fn(|cx| {
+        poll_fn(|cx| {
             let offer = lines.change(key, |line, now| line.collect(position?, cx.waker(), now));
             offer.flatten().map_or(Poll::Pending, Poll::Ready)
-        });
-        let offer = offer.await;
-        self.position = None;
-        offer
+        })
+        .await
     }
 }
 

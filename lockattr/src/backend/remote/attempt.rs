@@ -40,16 +40,27 @@ pub(super) struct Bidder {
     pub(super) remote: Arc<Remote>,
     pub(super) bid: Bid,
     pub(super) evidence: Evidence,
+    pub(super) has_joined: bool,
     started: Instant,
-    /// A request with the bid's token that has no answer.
+    /// The requests with the bid's token that have failed, but may have run.
     doubt: Option<Receipt>,
+    in_flight: Option<Receipt>,
     /// How long its own grant took, if too long. The caller's runtime may have caused that, so its line is not told.
     late: Option<Duration>,
 }
 
 impl Bidder {
     pub(super) fn new(remote: Arc<Remote>, bid: Bid, started: Instant) -> Self {
-        Self { remote, bid, evidence: Evidence::default(), started, doubt: None, late: None }
+        Self {
+            remote,
+            bid,
+            evidence: Evidence::default(),
+            has_joined: false,
+            started,
+            doubt: None,
+            in_flight: None,
+            late: None,
+        }
     }
 
     /// The cheapest request for a free key. `None` if the key is held, or the request failed in a way that may pass.
@@ -98,14 +109,13 @@ impl Bidder {
     /// `None` after a failure that may pass.
     async fn reply_to<T>(&mut self, request: Sent<T>, sent: Instant) -> Result<Option<T>> {
         let Sent { reply, receipt } = request;
-        let earlier = self.doubt.take();
-        self.doubt = Receipt::of_both(earlier.clone(), Some(receipt.clone()));
+        self.in_flight = Some(receipt);
         self.evidence.unanswered_since = Some(sent);
         let outcome = reply.await;
-        let is_in_doubt = outcome.as_ref().is_err_and(LockError::is_in_doubt);
-        if !is_in_doubt || receipt.withdraw() {
-            self.doubt = earlier;
+        if outcome.as_ref().is_err_and(LockError::is_in_doubt) {
+            self.stop_waiting();
         }
+        self.in_flight = None;
         match outcome {
             Ok(reply) => Ok(Some(reply)),
             Err(error) if error.kind() == ErrorKind::Unavailable => {
@@ -142,7 +152,7 @@ impl Bidder {
 
     async fn granted_in_exchange(&mut self, sent: Instant) -> Result<Grant> {
         let (claim, terms) = (self.claim(false), self.bid.terms);
-        let is_trusted = !self.remote.store.abilities(&self.bid.key).confirms_grants;
+        let is_trusted = !self.remote.store.abilities(&self.bid.key).grants_need_renewal;
         let until = is_trusted.then(|| trusted_until(sent, terms.ttl));
         let lost =
             || LockError::unavailable("the server lost the key as soon as it had granted it");
@@ -156,8 +166,15 @@ impl Bidder {
         self.bid.token = self.remote.mint.token(self.bid.site.function, &self.bid.label);
     }
 
+    /// The request in flight is withdrawn, or if it has left, is in doubt from now on.
+    fn stop_waiting(&mut self) {
+        let left = self.in_flight.take().filter(|receipt| !receipt.withdraw());
+        self.doubt = Receipt::of_both(self.doubt.take(), left);
+    }
+
     pub(super) fn give_back(&mut self) {
-        if let Some(doubt) = self.doubt.take().filter(|doubt| !doubt.withdraw()) {
+        self.stop_waiting();
+        if let Some(doubt) = self.doubt.take() {
             let Bid { key, token, terms, .. } = &self.bid;
             self.remote.give_back(key, PendingRelease::new(token.clone(), terms.ttl, Some(doubt)));
         }

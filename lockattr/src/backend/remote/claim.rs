@@ -127,7 +127,10 @@ impl RemoteClaim {
             }
             self.is_ended.then(|| line.await_verdict(serial))
         };
-        remote.process.is_current().then(|| remote.lines.change(&key, end_turn)?)?
+        if !remote.process.is_current() {
+            return None;
+        }
+        remote.lines.change(&key, end_turn).flatten()
     }
 
     fn leave_to_releaser(&mut self, keep_until: Option<Instant>, watchers: Watchers) {
@@ -214,7 +217,7 @@ impl Claim for RemoteClaim {
     }
 
     fn watch(&self, owner: Weak<dyn Owner>) -> bool {
-        let watch = |line: &mut Line, _| line.watch(self.holding.token.serial, owner);
+        let watch = |line: &mut Line, _| line.set_owner(self.holding.token.serial, owner);
         self.waited.is_none() || self.remote.lines.change(&self.holding.key, watch) != Some(false)
     }
 }

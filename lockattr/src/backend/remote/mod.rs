@@ -3,7 +3,7 @@
 //! A call that finds its key free talks to the server itself: one request to take it, and one to
 //! release it. A call that finds it held waits like this:
 //!
-//! 1. **Callers wait in their client**, in one `Line` for each key. The server never sees them.
+//! 1. **Callers wait in their client**, in one `Line` for each key. The server sees only the first, and their number.
 //! 2. **A line has one ticket** in the server's queue. It bears the token of the line's first caller,
 //!    and that caller's age. The server keeps tickets in order of arrival, which merges the clients' lines.
 //! 3. **One request does everything**, with one in flight for each line: it releases, confirms, asks for the
@@ -12,7 +12,7 @@
 //! 5. **A holder hands the key over** to its line's next caller with no request, if that caller arrived
 //!    within the clear time. So nobody is passed.
 //! 6. **A hand-over hides no loss.** The call that has ended awaits the next reply, which confirms that the
-//!    key is still held. Only the next body does not wait, and only while the last confirmation is fresh.
+//!    key is still held. The next body starts at once, if the server saw the key held a moment ago.
 //!
 //! Where the server keeps no queue, the line has no ticket. It polls, and hands over for a short run.
 //!
@@ -20,15 +20,16 @@
 //!
 //! | File | The turn |
 //! |---|---|
-//! | `acquire` | The call finds the key held, and joins the line. |
+//! | `acquire`, `attempt` | The call finds the key held, and joins the line. |
+//! | `line/mod` | The line's state. The call enters it by `join`, and waits in `collect`. |
 //! | `line/request` | The line asks for the key, and gets a ticket. `driver` sends the request. |
-//! | `line/reply` | A reply or a wake-up grants the key, and the call collects it. |
+//! | `line/reply` | A reply (`reported`) or a wake-up (`lines`, then `awarded`) grants the key. |
 //! | `claim` | The body has ended, and gives the key back to the line. |
 //! | `line/mod`, `line/tenure` | The line hands the key over, or releases it. |
 //!
-//! Nothing in `line/` does I/O or reads the time. Beside that path, `attempt` serves a call that does not wait,
-//! `releaser` repeats releases, `outcome` chooses an error, `lines` is the table of lines, and `store` is the
-//! server's contract.
+//! Nothing in `line/` does I/O or reads the time. Beside that path, `line/pace` says when to ask again, `trust` how much
+//! of a lease counts, and `outcome` which error a call gets. `releaser` repeats releases. `store` is the server's
+//! contract, and `backend` is this folder's own.
 
 mod acquire;
 mod attempt;

@@ -110,7 +110,7 @@ pub(crate) struct Abilities {
     /// False once wake-ups are known not to arrive.
     pub(crate) has_wake_ups: bool,
     /// A grant from `exchange` or a wake-up counts only once `renew` has confirmed it.
-    pub(crate) confirms_grants: bool,
+    pub(crate) grants_need_renewal: bool,
 }
 
 /// A request that may take a key. A store that undoes its own failures gives a blank receipt.

@@ -167,7 +167,7 @@ fn support(views: &Votes<Option<LockInfo>>, view: &Option<LockInfo>) -> usize {
 impl Store for Quorum {
     fn abilities(&self, key: &Key) -> Abilities {
         let has_wake_ups = self.servers.iter().all(|server| server.abilities(key).has_wake_ups);
-        Abilities { has_queue: false, has_wake_ups, confirms_grants: false }
+        Abilities { has_queue: false, has_wake_ups, grants_need_renewal: false }
     }
 
     fn supports(&self, limit: Limit) -> Result<()> {

@@ -105,7 +105,8 @@ impl Session {
         }
         let acks = is_replicated.then(|| self.server.acks());
         if let Some(acks @ 1..) = acks {
-            pipeline.cmd("WAIT").arg(acks).arg(millis(self.server.context.io_timeout / 2));
+            // A batch that has queued behind another must still hear of too few replicas before it times out.
+            pipeline.cmd("WAIT").arg(acks).arg(millis(self.server.context.io_timeout * 2 / 5));
         }
         let recounts = self.answers_info
             && self.server.context.acks == Acks::Connected

@@ -25,7 +25,7 @@ use tokio::time::Instant;
 
 use super::outcome::{Evidence, Heard};
 use super::releaser::{PendingRelease, Releaser, Watchers};
-use super::store::{Abilities, TICKET_LIFE};
+use super::store::{Abilities, Award, TICKET_LIFE};
 use crate::backend::fifo::{Fifo, Position};
 use crate::backend::{Bid, Owner};
 use crate::types::error::Result;
@@ -41,14 +41,14 @@ pub(super) struct Line {
     mint: Arc<Mint>,
     callers: Fifo<Caller>,
     /// The answers that callers have yet to collect.
-    offers: BTreeMap<Position, Result<Granted>>,
+    offers: BTreeMap<Position, Result<PendingOffer>>,
     /// `None` while a request that asks is in flight, since its reply decides.
     ticket: Option<Ticket>,
     /// The exclusive hold that this line has won, while its turns may pass it on.
     tenure: Option<Tenure>,
     pub(super) releaser: Releaser,
     /// The turns that have ended, and await the next request about their token.
-    listeners: Vec<Listener>,
+    ended_turns: Vec<EndedTurn>,
     in_flight: Option<InFlight>,
     pace: Pace,
     pub(super) evidence: Evidence,
@@ -96,7 +96,9 @@ struct InFlight {
     /// The serial of the tenure that it confirms.
     confirms: Option<u64>,
     has_releases: bool,
-    listeners: Vec<Listener>,
+    /// A grant to the ticket that it sets, which has overtaken its reply.
+    award: Option<Award>,
+    ended_turns: Vec<EndedTurn>,
 }
 
 impl InFlight {
@@ -110,12 +112,13 @@ impl InFlight {
             former_ticket: None,
             confirms: None,
             has_releases: false,
-            listeners: Vec::new(),
+            award: None,
+            ended_turns: Vec::new(),
         }
     }
 }
 
-struct Granted {
+struct PendingOffer {
     token: Token,
     terms: Terms,
     until: Option<Instant>,
@@ -132,7 +135,7 @@ pub(super) struct Offer {
 /// Whether a token held the key to the end of its turn.
 pub(super) type Verdict = oneshot::Receiver<Result<bool>>;
 
-struct Listener {
+struct EndedTurn {
     serial: u64,
     verdict: oneshot::Sender<Result<bool>>,
 }
@@ -147,7 +150,7 @@ impl Line {
             ticket: None,
             tenure: None,
             releaser: Releaser::default(),
-            listeners: Vec::new(),
+            ended_turns: Vec::new(),
             in_flight: None,
             pace: Pace::new(now),
             evidence: Evidence::default(),
@@ -203,7 +206,7 @@ impl Line {
             caller.waker = Some(waker.clone());
             return None;
         }
-        let offer = |granted: Granted| {
+        let offer = |granted: PendingOffer| {
             let tenure = self.tenure.as_ref().filter(|tenure| tenure.is_of(granted.token.serial));
             let is_fresh = match tenure {
                 Some(tenure) => !granted.is_handed_over || tenure.is_fresh(now),
@@ -221,8 +224,10 @@ impl Line {
         watchers: impl Fn() -> Watchers,
         now: Instant,
     ) {
-        self.callers.give_up(position, now);
-        if let Some(Ok(Granted { token, terms, .. })) = self.offers.remove(&position) {
+        if self.callers.give_up(position, now).is_none() {
+            self.callers.note_unused_turn(position, now);
+        }
+        if let Some(Ok(PendingOffer { token, terms, .. })) = self.offers.remove(&position) {
             self.end_turn(token.serial, now);
             let release = PendingRelease::new(token, terms.ttl, None);
             self.releaser.add(PendingRelease { watchers: watchers(), ..release }, now);
@@ -253,7 +258,7 @@ impl Line {
         }
         let token = tenure.next_turn(&self.mint, next);
         let granted =
-            Granted { token, terms: next.terms, until: Some(until), is_handed_over: true };
+            PendingOffer { token, terms: next.terms, until: Some(until), is_handed_over: true };
         self.offer(position, granted, now);
         true
     }
@@ -263,13 +268,13 @@ impl Line {
     pub(super) fn end_turn(&mut self, serial: u64, now: Instant) -> bool {
         self.tenure.take_if(|tenure| tenure.is_of(serial));
         self.pace.end_turn(self.abilities.has_queue, now);
-        !self.callers.is_empty() || self.in_flight.is_some() || !self.listeners.is_empty()
+        !self.callers.is_empty() || self.in_flight.is_some() || !self.ended_turns.is_empty()
     }
 
     /// For a turn that has just ended.
     pub(super) fn await_verdict(&mut self, serial: u64) -> Verdict {
         let (verdict, receiver) = oneshot::channel();
-        self.listeners.push(Listener { serial, verdict });
+        self.ended_turns.push(EndedTurn { serial, verdict });
         receiver
     }
 
@@ -280,7 +285,7 @@ impl Line {
     }
 
     /// `owner` is told if a confirmation finds that this turn has lost the key. False if one has already.
-    pub(super) fn watch(&mut self, serial: u64, owner: Weak<dyn Owner>) -> bool {
+    pub(super) fn set_owner(&mut self, serial: u64, owner: Weak<dyn Owner>) -> bool {
         if let Some(tenure) = self.tenure.as_mut().filter(|tenure| tenure.is_of(serial)) {
             tenure.owner = Some(owner);
         }
@@ -303,7 +308,7 @@ impl Line {
     }
 
     /// Passes a token that holds the key to its caller, or releases it if that caller has left.
-    fn offer(&mut self, position: Position, granted: Granted, now: Instant) {
+    fn offer(&mut self, position: Position, granted: PendingOffer, now: Instant) {
         self.evidence.hear(Heard::Held);
         match self.callers.serve(position) {
             Some(caller) => {

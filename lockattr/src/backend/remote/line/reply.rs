@@ -6,7 +6,7 @@ use std::time::Duration;
 use tokio::time::Instant;
 
 use super::tenure::{Moment, Tenure};
-use super::{Asked, Granted, InFlight, Line, Ticket};
+use super::{Asked, InFlight, Line, PendingOffer, Ticket};
 use crate::backend::remote::outcome::Heard;
 use crate::backend::remote::releaser::PendingRelease;
 use crate::backend::remote::store::{Answer, Award, Report};
@@ -33,7 +33,9 @@ impl Line {
         self.evidence.unanswered_since = None;
         self.give_verdicts(&mut request, report, now);
         if !request.asked.is_empty() {
+            let award = request.award;
             self.take_answers(request, report, now);
+            award.into_iter().for_each(|award| self.awarded(award, now));
         } else if self.callers.is_empty() {
             self.pace.failures = 0;
         }
@@ -52,8 +54,8 @@ impl Line {
                 None => {}
             }
         }
-        for listener in request.listeners.drain(..) {
-            let _ = listener.verdict.send(Ok(verdicts.get(&listener.serial) == Some(&true)));
+        for turn in request.ended_turns.drain(..) {
+            let _ = turn.verdict.send(Ok(verdicts.get(&turn.serial) == Some(&true)));
         }
     }
 
@@ -104,8 +106,14 @@ impl Line {
         }
     }
 
-    /// A wake-up has granted a ticket the key. Unless that is the ticket as the line last left it, a request finds out more.
+    /// A wake-up has granted a ticket the key.
     pub(crate) fn awarded(&mut self, award: Award, now: Instant) {
+        if let Some(request) = self.in_flight.as_mut().filter(|request| !request.asked.is_empty()) {
+            // That request claims or releases an older ticket's grant. To ask again as well would keep a
+            // request in flight at every award, and under overload none would ever be used.
+            request.award = request.award.or((award.stamp == request.stamp).then_some(award));
+            return;
+        }
         let is_current = |ticket: &mut Ticket| {
             ticket.asked.token.serial == award.serial && ticket.stamp == award.stamp
         };
@@ -134,14 +142,14 @@ impl Line {
         if terms.limit == Limit::EXCLUSIVE {
             self.tenure = Some(Tenure::new(token.clone(), terms, granted, rival_age));
         }
-        let until = (!self.abilities.confirms_grants).then_some(until);
-        self.offer(position, Granted { token, terms, until, is_handed_over: false }, now);
+        let until = (!self.abilities.grants_need_renewal).then_some(until);
+        self.offer(position, PendingOffer { token, terms, until, is_handed_over: false }, now);
     }
 
     fn lose_tenure(&mut self) {
         let Some(tenure) = self.tenure.take() else { return };
-        for listener in self.listeners.extract_if(.., |listener| tenure.is_of(listener.serial)) {
-            let _ = listener.verdict.send(Ok(false));
+        for turn in self.ended_turns.extract_if(.., |turn| tenure.is_of(turn.serial)) {
+            let _ = turn.verdict.send(Ok(false));
         }
         self.lost = Some(tenure.token.serial);
         self.to_revoke = tenure.owner.or(self.to_revoke.take());
@@ -177,7 +185,7 @@ impl Line {
         } else {
             self.releaser.retry(left.is_some(), now);
         }
-        self.listeners.extend(request.listeners);
+        self.ended_turns.extend(request.ended_turns);
         if let Some(tenure) = &mut self.tenure {
             tenure.needs_confirmation |= request.confirms.is_some_and(|of| tenure.is_of(of));
             tenure.needs_confirmation &= !is_hopeless;
@@ -191,7 +199,7 @@ impl Line {
         let error = error?;
         if is_hopeless || self.pace.failures > 1 {
             self.releaser.stop_watching();
-            self.listeners.drain(..).for_each(|it| _ = it.verdict.send(Err(error.retold())));
+            self.ended_turns.drain(..).for_each(|it| _ = it.verdict.send(Err(error.retold())));
         }
         if is_final {
             for (position, caller) in self.callers.take_all() {

@@ -7,7 +7,7 @@ use std::time::Duration;
 use tokio::time::Instant;
 
 use super::tenure::Moment;
-use super::{Asked, InFlight, Line, Listener, Ticket};
+use super::{Asked, EndedTurn, InFlight, Line, Ticket};
 use crate::backend::Owner;
 use crate::backend::fifo::Position;
 use crate::backend::remote::outcome::Heard;
@@ -113,7 +113,8 @@ impl Line {
         let patience = self.callers.patience(now);
         let is_wrong = ticket.asked.position != next || ticket.is_outdated;
         // Under overload the next caller changes all the time.
-        if is_wrong && patience.is_none() {
+        let is_overloaded = patience.is_some();
+        if is_wrong && !is_overloaded {
             return Some(self.pace.gathered());
         }
         (is_wrong || ticket.callers != self.callers.len()).then(|| self.pace.recount_due(patience))
@@ -138,7 +139,7 @@ impl Line {
         }
         request.confirms = batch.confirm.as_ref().map(|token| token.serial);
         request.has_releases = !batch.releases.is_empty();
-        request.listeners = self.take_listeners(&batch);
+        request.ended_turns = self.take_ended_turns(&batch);
 
         self.withdrawn = None;
         self.pace.sent(!batch.asks.is_empty(), now);
@@ -218,10 +219,10 @@ impl Line {
     }
 
     /// The ended turns that the reply to `batch` will answer. Those who have stopped waiting are dropped.
-    fn take_listeners(&mut self, batch: &Batch) -> Vec<Listener> {
-        self.listeners.retain(|listener| !listener.verdict.is_closed());
+    fn take_ended_turns(&mut self, batch: &Batch) -> Vec<EndedTurn> {
+        self.ended_turns.retain(|turn| !turn.verdict.is_closed());
         let tokens = batch.releases.iter().map(|release| &release.token).chain(&batch.confirm);
         let serials: BTreeSet<_> = tokens.map(|token| token.serial).collect();
-        self.listeners.extract_if(.., |listener| serials.contains(&listener.serial)).collect()
+        self.ended_turns.extract_if(.., |turn| serials.contains(&turn.serial)).collect()
     }
 }

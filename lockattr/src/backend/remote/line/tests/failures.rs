@@ -100,7 +100,7 @@ fn a_turn_learns_of_a_loss_that_came_just_before_it_began_to_watch() {
     assert!(rig.hand_over(&first));
     let token = rig.enter(second).token;
     rig.exchange("00");
-    assert!(!rig.line.watch(token.serial, Weak::<Nobody>::new()));
+    assert!(!rig.line.set_owner(token.serial, Weak::<Nobody>::new()));
 }
 
 struct Nobody;

@@ -56,7 +56,7 @@ fn a_confirmation_that_finds_the_key_gone_ends_every_turn_since() {
     assert!(rig.hand_over(&second));
     verdicts.push(rig.line.await_verdict(second.serial));
     let (third, running) = (rig.enter(callers[2]).token, Arc::new(Turn(false.into())));
-    rig.line.watch(third.serial, Arc::<Turn>::downgrade(&running));
+    rig.line.set_owner(third.serial, Arc::<Turn>::downgrade(&running));
 
     rig.report("00qr", Report::default());
     assert!(verdicts.iter_mut().all(|it| verdict(it) == Some(false)));
@@ -128,7 +128,7 @@ fn a_lease_is_handed_over_only_on_its_own_terms() {
 
 #[test]
 fn a_grant_that_replicas_must_have_is_renewed_by_its_caller() {
-    let mut rig = Rig::new(Abilities { confirms_grants: true, ..QUEUE });
+    let mut rig = Rig::new(Abilities { grants_need_renewal: true, ..QUEUE });
     let caller = rig.join(plain);
     rig.exchange("g");
     assert_eq!(rig.enter(caller).until, None);

@@ -8,7 +8,7 @@ mod ticket;
 use lockattr_tests::ms;
 
 use super::*;
-use crate::backend::remote::store::{Award, Batch, Report};
+use crate::backend::remote::store::{Batch, Report};
 use crate::types::error::{ErrorKind, LockError};
 use crate::types::info::Holder;
 use crate::types::options::{Limit, Wait};
@@ -16,7 +16,8 @@ use crate::types::receipt::Receipt;
 use crate::types::telemetry::Site;
 use crate::types::token::{self, Identity};
 
-const QUEUE: Abilities = Abilities { has_queue: true, has_wake_ups: true, confirms_grants: false };
+const QUEUE: Abilities =
+    Abilities { has_queue: true, has_wake_ups: true, grants_need_renewal: false };
 const NO_QUEUE: Abilities = Abilities { has_queue: false, ..QUEUE };
 const TERMS: Terms = Terms { ttl: Duration::from_secs(30), limit: Limit::EXCLUSIVE, renewed: true };
 

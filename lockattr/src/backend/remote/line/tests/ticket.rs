@@ -62,19 +62,29 @@ fn a_wake_up_grants_a_lease_that_counts_from_the_ticket_s_request() {
 }
 
 #[test]
-fn a_wake_up_that_may_be_out_of_date_only_makes_it_ask() {
+fn an_award_to_an_older_ticket_is_left_to_the_request_in_flight() {
     let mut rig = Rig::new(QUEUE);
     let caller = rig.join(plain);
     let first = rig.exchange("q");
-    // Once beside the next request, and once after its reply.
     rig.until_request();
-    for _ in 0..2 {
-        rig.award(&first, ms(0), ms(0));
-        rig.report("q", Report::default());
-        assert!(rig.collect(caller).is_none());
-        assert_eq!(asked(&rig.request().unwrap()), asked(&first));
-        rig.report("q", Report::default());
-    }
+    rig.award(&first, ms(0), ms(0));
+    rig.report("q", Report::default());
+    assert!(rig.collect(caller).is_none() && rig.request().is_none());
+    // With no request in flight, one has to find out.
+    rig.award(&first, ms(0), ms(0));
+    assert!(rig.collect(caller).is_none());
+    assert_eq!(asked(&rig.request().unwrap()), asked(&first));
+}
+
+#[test]
+fn an_award_that_overtakes_its_reply_counts_after_it() {
+    let mut rig = Rig::new(QUEUE);
+    let caller = rig.join(plain);
+    let batch = rig.request().unwrap();
+    rig.award(&batch, ms(0), ms(0));
+    assert!(rig.collect(caller).is_none());
+    rig.report("q", Report::default());
+    assert!(rig.enter(caller).until.is_some());
 }
 
 #[test]
@@ -153,4 +163,16 @@ fn each_check_in_wakes_only_the_first_few_callers() {
     rig.exchange("qr");
     rig.exchange("qr");
     assert_eq!(rig.line.take_wakers().len(), 8);
+}
+
+#[test]
+fn callers_who_leave_just_after_their_grant_count_as_overload() {
+    let mut rig = Rig::new(QUEUE);
+    for _ in 0..20 {
+        let caller = rig.join(plain);
+        let (_, batch) = rig.until_request();
+        rig.report(&format!("{}g", "1".repeat(batch.holdings())), Report::default());
+        rig.leave(caller);
+    }
+    assert!(rig.line.callers.patience(rig.now).is_some());
 }
