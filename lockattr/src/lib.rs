@@ -54,7 +54,7 @@ pub use backend::Protocol;
 pub use lease::{Lease, Retained};
 #[doc = include_str!("api/attribute.md")]
 pub use lockattr_macros::distributed_lock;
-pub use roles::{Duty, Role, Watch};
+pub use roles::{Campaign, Duty, Role, Watch};
 pub use types::error::{ErrorKind, LockError};
 pub use types::info::{Holder, LockInfo, Waiter};
 

@@ -50,6 +50,20 @@ impl Faults {
         self.agenda.extract_if(.., |(at, _)| *at <= now).for_each(|(_, action)| action(world, sim));
     }
 
+    pub fn crash_and_restart(&mut self, client: usize, world: &World, sim: &mut Sim) {
+        let end = world.now() + ms(10);
+        world.history.borrow_mut().strike(Fault::CrashClient, end);
+        simulated_system::reached("a member crashes in a loop");
+        self.crash(client, end, world, sim);
+    }
+
+    fn crash(&mut self, client: usize, until: Duration, world: &World, sim: &mut Sim) {
+        let (process, _) = world.state.borrow().processes[client];
+        world.history.borrow_mut().crashed(process, world.now());
+        sim.crash(client_host(client));
+        self.at(until, move |_, sim| sim.bounce(client_host(client)));
+    }
+
     fn at(&mut self, time: Duration, action: impl FnOnce(&World, &mut Sim) + 'static) {
         self.agenda.push((time, Box::new(action)));
     }
@@ -151,11 +165,7 @@ impl Faults {
                 simulated_system::suspend(length);
                 world.history.borrow_mut().suspended(now, length);
             }
-            Fault::CrashClient => {
-                world.history.borrow_mut().crashed(process, now);
-                sim.crash(&*client);
-                self.at(end, move |_, sim| sim.bounce(client));
-            }
+            Fault::CrashClient => self.crash(c, end, world, sim),
             Fault::CrashServer => {
                 if world.scenario.topology == Topology::Quorum {
                     world.forget_spare_locks((s + 1) % 3);

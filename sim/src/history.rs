@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::ops::Range;
 use std::rc::Rc;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::time::Duration;
 
 use crate::call::Call;
@@ -12,7 +13,7 @@ use crate::rings::Rings;
 use crate::scenario::{Fault, Scenario};
 
 /// How many of the last events a failure shows.
-const TRACE: usize = 150;
+pub static TRACE: AtomicUsize = AtomicUsize::new(150);
 
 #[derive(Default)]
 pub struct History {
@@ -67,6 +68,16 @@ pub struct Roles {
     pub working: BTreeMap<u64, (String, usize, String)>,
     /// The token that each host's watch gave last.
     pub watched: BTreeMap<usize, Option<String>>,
+    /// That of the first host, while it lasts.
+    pub sickness: Option<Sickness>,
+    /// When the last work on each key ended.
+    pub last_worked: BTreeMap<String, Duration>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Sickness {
+    Crashes,
+    FailsAtOnce,
 }
 
 /// One key.
@@ -182,7 +193,7 @@ impl History {
         if !text.starts_with('#') {
             self.faults.push((now, text.clone()));
         }
-        if self.trace.len() == TRACE {
+        if self.trace.len() == TRACE.load(Relaxed) {
             self.trace.pop_front();
         }
         self.trace.push_back((now, text));

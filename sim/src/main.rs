@@ -46,6 +46,9 @@ struct Args {
     /// Goes on after a seed has failed.
     #[arg(long)]
     keep_going: bool,
+    /// Shows this many events of a seed that fails.
+    #[arg(long)]
+    trace: Option<usize>,
     /// By default, one for each core.
     #[arg(long)]
     threads: Option<std::num::NonZero<usize>>,
@@ -71,7 +74,8 @@ fn run(seed: u64, instance: &mut Option<Instance>, is_postgres: bool) -> Summary
 }
 
 fn main() -> ExitCode {
-    let Args { first, count, postgres, reach, keep_going, threads } = Args::parse();
+    let Args { first, count, postgres, reach, keep_going, trace, threads } = Args::parse();
+    trace.into_iter().for_each(|events| history::TRACE.store(events, SeqCst));
     std::panic::set_hook(Box::new(|panic| PANIC.set(PANIC.take().or(Some(panic.to_string())))));
     let (next, end) = (AtomicU64::new(first), AtomicU64::new(first.saturating_add(count)));
     let summaries = Mutex::new(BTreeMap::new());

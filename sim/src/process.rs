@@ -104,7 +104,9 @@ impl Worker {
             if random.u8(..200) == 0 {
                 self.wind_down(random.bool()).await;
             }
-            sleep(ms(random.u64(..3))).await;
+            // Roles take long to settle, and a full load meanwhile would only slow the run.
+            let is_idle = self.world.scenario.has_roles && self.world.phase() == Phase::Settling;
+            sleep(ms(random.u64(..if is_idle { 200 } else { 3 }))).await;
         }
         self.world.state.borrow_mut().processes[host].1 -= 1;
     }

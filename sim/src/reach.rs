@@ -33,6 +33,8 @@ const PATHS: &[&str] = &[
     "a drain waits for a body",
     "a shard is wanted elsewhere",
     "roles are filled and even",
+    "a member crashes in a loop",
+    "a role's work fails at once",
     "a grant waits for a single server's replica",
     "a body that is dropped keeps its key",
     "a body that times out keeps its key",

@@ -1,7 +1,7 @@
 //! In some seeds each process also stands for a leader's role and for shards, and watches the leader.
 //!
-//! Members stop, are dropped and start again all through the storm. No role may ever have two workers. In the
-//! calm each has one, the shares are even, nothing moves, and every watch names the leader.
+//! Members stop, are dropped and start again all through the storm. No role may ever have two workers. Then the
+//! first host is sick for a while, and no role may stay without a healthy worker. In the calm each has one, the shares are even, nothing moves, and every watch names the leader.
 
 use std::cell::Cell;
 use std::future::{pending, poll_fn};
@@ -15,7 +15,7 @@ use send_wrapper::SendWrapper;
 use simulated_system::reached;
 use tokio::time::sleep;
 
-use crate::history::Delay;
+use crate::history::{Delay, Sickness};
 use crate::scenario::{Topology, at_least, ms};
 use crate::waits::SHORTEST_DELAY;
 use crate::workload::Worker;
@@ -24,6 +24,13 @@ use crate::world::{Phase, World};
 const LEADER: &str = "leader";
 const SHARD: &str = "shard";
 const TTL: Duration = ms(1200);
+
+/// For how long the first host is sick, and for how long each of its processes lives if they crash.
+pub const SICKNESS: Duration = ms(8000);
+pub const SHORT_LIFE: Duration = ms(900);
+
+/// A crashed worker's lease, the second that the docs allow, the tickets of its next lives, and the time to leave.
+const LONGEST_GAP: Duration = TTL.saturating_add(ms(1000 + 1500 + 200));
 
 /// Counts one piece of a member's work for as long as it exists.
 struct Unfinished(Rc<Cell<usize>>);
@@ -55,6 +62,7 @@ impl Drop for Stay<'_> {
         let left = world.time_left(lease.key(), lease.token());
         let mut history = world.history.borrow_mut();
         history.roles.working.remove(&number);
+        history.roles.last_worked.insert(lease.key().into(), world.now());
         let room = history.room(lease.key());
         room.leave(number);
         if !has_returned && let Some(left) = left {
@@ -74,6 +82,31 @@ impl World {
         while !is_over() {
             sleep(ms(10)).await;
         }
+    }
+
+    fn fails_at_once(&self, host: usize) -> bool {
+        host == 0 && self.history.borrow().roles.sickness == Some(Sickness::FailsAtOnce)
+    }
+
+    /// While a host is sick. Work that fails at once is never counted as working.
+    pub fn check_gaps(&self) {
+        let (now, history) = (self.now(), self.history.borrow());
+        let roles = &history.roles;
+        if roles.sickness.is_none() {
+            return;
+        }
+        let keys =
+            (0..self.shards()).map(|shard| format!("{SHARD}:{shard}")).chain([LEADER.into()]);
+        let mut idle = Vec::new();
+        for key in keys {
+            let is_worked = roles.working.values().any(|(worked, ..)| *worked == key);
+            let last = roles.last_worked.get(&key).copied().unwrap_or_default();
+            idle.extend((!is_worked && now > last + LONGEST_GAP).then_some(key));
+        }
+        drop(history);
+        self.check(idle.is_empty(), || {
+            format!("{idle:?} stay without a worker beside healthy members")
+        });
     }
 
     /// For the calm.
@@ -128,8 +161,11 @@ impl Worker {
         let mut random = Rng::with_seed(simulated_system::random().into());
         while self.world.phase() < Phase::Draining {
             let (world, end) = (self.world.clone(), self.world.now() + ms(random.u64(..5000)));
+            // A member starts again as its work begins to fail, and again once that is mended.
+            let was_failing = world.fails_at_once(host);
             let is_over = move || match world.phase() {
                 Phase::Storm => end <= world.now(),
+                _ if world.fails_at_once(host) != was_failing => true,
                 phase => phase >= Phase::Draining,
             };
             let (world, is_dropped) = (self.world.clone(), random.u8(..4) == 0);
@@ -145,7 +181,7 @@ impl Worker {
             tokio::select! {
                 biased;
                 () = if_any(dropped) => {}
-                outcome = role.clone().run(SendWrapper::new(if_any(stop)), work) => {
+                outcome = role.clone().try_run(SendWrapper::new(if_any(stop)), work) => {
                     self.world.check(outcome.is_ok(), || format!("a role ended with {outcome:?}"));
                     self.world.check(unfinished.get() == 0, || "`run` ended before its work".into());
                 }
@@ -154,11 +190,20 @@ impl Worker {
         self.world.state.borrow_mut().processes[host].1 -= 1;
     }
 
-    async fn serve(self, duty: Duty, host: usize, _counted: Unfinished) {
+    async fn serve(
+        self,
+        duty: Duty,
+        host: usize,
+        _counted: Unfinished,
+    ) -> Result<(), &'static str> {
         let (world, lease) = (&*self.world, duty.lease());
         let key = lease.key();
         world.note(format!("# host {host} starts on {key}"));
         world.check(world.phase() != Phase::Calm, || format!("{key} moved in the calm"));
+        if world.fails_at_once(host) {
+            reached("a role's work fails at once");
+            return Err("this host is sick");
+        }
         let number = {
             let mut history = world.history.borrow_mut();
             history.roles.started += 1;
@@ -171,7 +216,7 @@ impl Worker {
         world.check(!is_delayed, || format!("work on {key} started within another's lock delay"));
         let mut stay = Stay { world, number, lease, has_returned: false };
         let mut random = Rng::with_seed(simulated_system::random().into());
-        let quits_at = world.now() + ms(random.u64(..12_000));
+        let quits_at = world.now() + ms(random.u64(1200..12_000));
         let is_slow = world.phase() == Phase::Storm && random.u8(..4) == 0;
         let time_to_leave = ms(random.u64(..if is_slow { 1000 } else { 200 }));
         let mut work = pin!(async {
@@ -192,6 +237,7 @@ impl Worker {
         })
         .await;
         stay.has_returned = true;
+        Ok(())
     }
 }
 

@@ -7,8 +7,9 @@ use fastrand::Rng;
 use turmoil::Sim;
 
 use crate::faults::Faults;
-use crate::history::Summary;
+use crate::history::{Sickness, Summary};
 use crate::process;
+use crate::roles::{SHORT_LIFE, SICKNESS};
 use crate::scenario::{SALE_WORK, SETTLING, Scenario, ms};
 use crate::server;
 use crate::server::postgres::{self, Database, Instance};
@@ -53,6 +54,7 @@ impl Run<'_> {
             if now.as_millis().is_multiple_of(50) {
                 self.world.check_dead_waiters();
                 self.world.check_deadlocks();
+                self.world.check_gaps();
             }
             let stepped = self.sim.step();
             self.world.check(stepped.is_ok(), || format!("a host failed: {stepped:?}"));
@@ -66,11 +68,30 @@ impl Run<'_> {
         self.step_until(length, |_| false);
     }
 
+    fn sicken_a_host(&mut self) {
+        let world = self.world.clone();
+        let sickness =
+            [Sickness::Crashes, Sickness::FailsAtOnce][(world.scenario.seed / 3 % 2) as usize];
+        world.note(format!("host 0 is sick: {sickness:?}"));
+        world.history.borrow_mut().roles.sickness = Some(sickness);
+        for _ in 0..SICKNESS.as_millis() / SHORT_LIFE.as_millis() {
+            if sickness == Sickness::Crashes {
+                self.faults.crash_and_restart(0, &world, &mut self.sim);
+            }
+            self.step_until(SHORT_LIFE, |_| false);
+        }
+        world.history.borrow_mut().roles.sickness = None;
+    }
+
     fn play(&mut self) {
         let world = self.world.clone();
         self.enter(Phase::Storm, world.scenario.storm);
         self.enter(Phase::Settling, Duration::ZERO);
         self.step_until(PROGRESS, |run| run.faults.are_over());
+        if world.scenario.has_roles {
+            self.step_until(SETTLING, |_| false);
+            self.sicken_a_host();
+        }
         if !world.history.borrow().struck.is_empty() || world.scenario.has_roles {
             self.step_until(SETTLING, |_| false);
         } else if let Some(rush) = world.scenario.rush {

@@ -53,7 +53,7 @@ impl Crew {
         Member { stop, task: tokio::spawn(run) }
     }
 
-    async fn work(self, member: usize, duty: Duty) {
+    pub async fn work(self, member: usize, duty: Duty) {
         {
             let mut record = self.0.lock().unwrap();
             record.overlaps += usize::from(record.workers.insert(duty.shard(), member).is_some());

@@ -133,12 +133,19 @@ async fn events_are_quiet_while_all_is_well() {
     let crew = Crew::default();
     let _members = [4, 6].map(|count| crew.join(count, memory.shards("part", count as u32)));
     eventually!("each has warned", logged("WARN", "disagree on the count") == 2);
-    assert_eq!(logged("has 4, and another 6", "part:members"), 1);
+    assert_eq!(logged("has 4, and another 6", "part:roster"), 1);
 
     // The members read their roster many more times.
     tokio::time::pause();
     tokio::time::sleep(ms(2000)).await;
     assert_eq!(logged("WARN", "disagree on the count"), 2);
+
+    let failing = memory.leader("mail").name("mailer");
+    let stop = tokio::time::sleep(ms(100));
+    failing.try_run(stop, async |_| Err("no relay")).await.unwrap();
+    let steps = ["role taken", "no relay", "role given up"];
+    assert_eq!(steps.map(|step| logged(step, "mailer")), [1; 3]);
+    assert_eq!([logged("INFO", "mailer"), logged("WARN", "mailer")], [2, 1]);
 
     // A body that is cancelled after a loss counts as lost.
     let expiring = memory.lock("overdue").ttl(ms(100)).renew(false).finish_on_loss();

@@ -56,7 +56,7 @@ impl ClientBuilder {
         self
     }
 
-    /// How many replicas must acknowledge each grant, hand-off, renewal and fence. By default, all
+    /// How many replicas must acknowledge each grant, renewal and fence. By default, all
     /// that are connected.
     pub fn replicas(mut self, replicas: usize) -> Self {
         self.settings.replicas = Some(replicas);

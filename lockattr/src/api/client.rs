@@ -53,6 +53,10 @@ impl Client {
         self.0.cores.get_or_try(|| self.0.builder.clone().open().map(Arc::new))
     }
 
+    pub(crate) fn default_ttl(&self) -> Result<Duration> {
+        Ok(self.core()?.defaults.ttl)
+    }
+
     #[cfg(feature = "testing")]
     pub(super) fn is(&self, other: &Self) -> bool {
         Arc::ptr_eq(&self.0, &other.0)

@@ -93,6 +93,15 @@ impl Guard {
     ///
     /// `Lost` or `HeldTooLong`. If the lease has already ended, `body` is never polled.
     pub fn run<F: Future>(self, body: F) -> impl Future<Output = Result<F::Output, LockError>> {
+        self.run_fallible(body, |_| false)
+    }
+
+    /// As `run`, and a result that `is_error` can start the lock delay.
+    pub(crate) fn run_fallible<F: Future>(
+        self,
+        body: F,
+        is_error: fn(&F::Output) -> bool,
+    ) -> impl Future<Output = Result<F::Output, LockError>> {
         // The body is dropped before the release: here by the tuple's order if this future is never
         // polled, and below by the order of the locals.
         let parts = (body, self);
@@ -100,7 +109,7 @@ impl Guard {
             let (body, guard) = { parts };
             let mut entry = Entry::holding(guard.keeper, guard.lease);
             let body = pin!(Some(body));
-            entry.run(body, |_| false).await.into_value()
+            entry.run(body, is_error).await.into_value()
         }
     }
 }

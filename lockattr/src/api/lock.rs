@@ -64,6 +64,11 @@ impl Lock {
         self.options.check(self.client.and_then(|client| client.core().cloned()))
     }
 
+    /// Checks the options, and takes nothing.
+    pub(crate) fn check(self) -> Result<()> {
+        self.request().map(drop)
+    }
+
     /// The lease: how long a dead holder blocks others. From 10 ms to 30 days; 30 s by default.
     pub fn ttl(mut self, ttl: Duration) -> Self {
         self.options.ttl = Some(ttl);
@@ -155,6 +160,12 @@ impl Lock {
     pub fn label(mut self, label: impl fmt::Display) -> Self {
         self.options.label = token::label(label);
         self
+    }
+
+    /// Its caller has checked the length.
+    pub(crate) fn whole_label(self, label: &str) -> Lock {
+        let label = (!label.is_empty()).then(|| label.into());
+        Self { options: Options { label, ..self.options }, ..self }
     }
 
     /// Stands for `(builder)` in events and metrics, where the attribute has its key template.

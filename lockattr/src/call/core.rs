@@ -15,7 +15,7 @@ use crate::types::token::Mint;
 pub(crate) struct Core {
     pub(super) watchdog: Arc<Watchdog>,
     pub(super) mint: Arc<Mint>,
-    pub(super) defaults: Defaults,
+    pub(crate) defaults: Defaults,
     pub(super) races: Races,
     pub(super) detector: Arc<Detector>,
     #[cfg(feature = "testing")]

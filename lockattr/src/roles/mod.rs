@@ -1,32 +1,39 @@
 //! Leaders, shards and watches. They use only what a program could: ordinary locks, and `inspect`.
 //!
 //! A leader waits for its key, and works for as long as it holds it. Each shard is such a key too, so
-//! the locks alone keep two workers apart. All the rest only decides which shards a member asks for:
+//! the locks alone keep two workers apart. All the rest only decides which shards a member asks for,
+//! by one rule: **no shard goes without a worker while a healthy member could take it.** Balance comes second.
 //!
-//! 1. `roster`: each member holds a read lock on `KEY:members`, and reads from its holders how many
-//!    shards it should have.
-//! 2. `search`: a member with too few finds the shards that are free or about to be, and queues for them.
-//! 3. `shards`: a member with too many asks some of its work to leave.
+//! 1. `roster`: each member holds a read lock on `KEY:roster`, for as long as its own task keeps extending it.
+//!    Its label says how many shards have failed there, and whether it is asking others for any.
+//! 2. `shares`: from the roster each works out its quota. The quotas add up to all shards at least, so for
+//!    any shard without a worker, some member is short.
+//! 3. `search`: a member that is short finds the shards that are free or about to be, and queues for them.
+//!    After a death it counts on no newcomer for that, since those may be ghosts already.
+//! 4. `shards`: a member over its quota asks some work to leave, but only while another is alive and asking.
+//! 5. `failures`: a member whose work fails passes that much of its quota to the others, and tries again later.
 //!
 //! While the members are steady, none of them looks at another's shard.
 
+mod campaign;
 mod duty;
+mod failures;
+mod persist;
 mod roster;
 mod run;
 mod search;
 mod shards;
+mod shares;
 mod watch;
 
 use std::fmt;
 use std::pin::Pin;
 use std::time::Duration;
 
-use tokio::time::sleep;
-
-use crate::api::{Client, Guard, Lock};
-use crate::backend::timing::{LONGEST_DIAL_PAUSE, back_off};
-use crate::env;
-use crate::types::error::{ErrorKind, Result};
+use crate::api::{Client, Lock};
+use crate::types::error::{LockError, Result};
+use crate::types::token::MAX_WHOLE_LABEL_BYTES;
+pub use campaign::Campaign;
 pub use duty::Duty;
 pub use watch::Watch;
 
@@ -49,28 +56,37 @@ impl Client {
     /// # }
     /// ```
     pub fn leader(&self, key: impl AsRef<str>) -> Role {
-        let key = key.as_ref().into();
-        Role { client: self.clone(), key, shards: None, ttl: None, label: String::new() }
+        Role {
+            client: self.clone(),
+            key: key.as_ref().into(),
+            shards: None,
+            ttl: None,
+            label: String::new(),
+            name: "(leader)",
+            leave_within: None,
+        }
     }
 
     /// `count` roles, spread evenly over the processes that run this: the ordinary locks `KEY:0` to
-    /// `KEY:count-1`. Each process also holds a read lock on `KEY:members`.
+    /// `KEY:count-1`. Each process also holds a read lock on `KEY:roster`.
     ///
     /// `count` is from 1 to 10,000. Redisson's format has no read lock, so `run` gives `Config` there.
     pub fn shards(&self, key: impl AsRef<str>, count: u32) -> Role {
-        Role { shards: Some(count), ..self.leader(key) }
+        Role { shards: Some(count), name: "(shard)", ..self.leader(key) }
     }
 }
 
 /// A role that this process has not stood for yet, from [`Client::leader`] or [`Client::shards`].
 #[derive(Clone)]
-#[must_use = "nothing is locked until `run` is awaited"]
+#[must_use = "nothing is locked until `run` is awaited, or `campaign` is called"]
 pub struct Role {
     client: Client,
     key: String,
     shards: Option<u32>,
     ttl: Option<Duration>,
     label: String,
+    name: &'static str,
+    leave_within: Option<Duration>,
 }
 
 impl Role {
@@ -81,24 +97,43 @@ impl Role {
     }
 
     /// Names this process to [`Client::watch`], [`Client::inspect`] and `lockctl`: its address, say.
-    /// It is cut to 64 bytes.
+    /// It arrives whole. With more than 300 bytes, the role gives `InvalidInput`.
     pub fn label(mut self, label: impl fmt::Display) -> Self {
         self.label = label.to_string();
         self
+    }
+
+    /// Stands for `(leader)` or `(shard)` in events and metrics.
+    pub fn name(mut self, name: &'static str) -> Self {
+        self.name = name;
+        self
+    }
+
+    /// Work that is [asked to leave](Duty::asked_to_leave) is dropped after this long. By default it may take any time.
+    pub fn leave_within(mut self, limit: Duration) -> Self {
+        self.leave_within = Some(limit);
+        self
+    }
+
+    /// The locks check the rest.
+    fn check(&self) -> Result<()> {
+        let cause = match self.label.len() {
+            _ if self.key.is_empty() => return Err(LockError::invalid("the key is empty")),
+            ..=MAX_WHOLE_LABEL_BYTES => return Ok(()),
+            bytes => {
+                format!("the label has {bytes} bytes, and the limit is {MAX_WHOLE_LABEL_BYTES}")
+            }
+        };
+        Err(LockError::invalid(cause).for_key(&self.key))
     }
 
     fn key_of(&self, shard: u32) -> String {
         self.shards.map_or_else(|| self.key.clone(), |_| format!("{}:{shard}", self.key))
     }
 
-    fn lock(&self, key: &str) -> Lock {
-        self.ttl.into_iter().fold(self.client.lock(key).wait_forever(), Lock::ttl)
-    }
-
-    async fn win(&self, shard: u32) -> Result<Guard> {
-        let name = if self.shards.is_some() { "(shard)" } else { "(leader)" };
-        let lock = self.lock(&self.key_of(shard)).name(name).label(&self.label);
-        persist(|| lock.clone().acquire()).await
+    fn lock(&self, shard: u32) -> Lock {
+        let lock = self.client.lock(self.key_of(shard)).name(self.name).whole_label(&self.label);
+        self.ttl.into_iter().fold(lock.wait_forever(), Lock::ttl)
     }
 }
 
@@ -110,25 +145,3 @@ impl fmt::Debug for Role {
 }
 
 type Stop<'a> = Pin<&'a mut (dyn Future<Output = ()> + Send)>;
-
-/// Repeats a request until it succeeds, or fails in a way that time cannot mend. It warns once.
-async fn persist<T, F: Future<Output = Result<T>>>(request: impl Fn() -> F) -> Result<T> {
-    let mut failures = 0_u32;
-    loop {
-        let error = match request().await {
-            Err(error) if !matches!(error.kind(), ErrorKind::Config | ErrorKind::InvalidInput) => {
-                // That leaves out the key, which the client may hide from events.
-                error.retold()
-            }
-            outcome => return outcome,
-        };
-        if failures == 0 {
-            let message = "a role or a watch cannot reach the store, and keeps trying";
-            env::report(
-                move || tracing::warn!(template = "(role)", error = %error.logged(), "{message}"),
-            );
-        }
-        failures = failures.saturating_add(1);
-        sleep(back_off(failures, LONGEST_DIAL_PAUSE)).await;
-    }
-}

@@ -1,136 +1,264 @@
-//! Who the members are, and how many shards each should have.
+//! Who the members are, and which of them are alive.
 //!
-//! A member's read lock has a label with its number, which is above that of all who were there before
-//! it. The odd shards go to the lowest numbers. So a join lowers no share but for what the newcomer
-//! takes, and a leave lowers none at all: the fewest shards move.
+//! A member's entry is a read lock that its own task extends, so one that has crashed or hangs drops out within
+//! seconds. Until then it still seems to be there. So a member that decides how many shards to give up counts only
+//! those who have extended their entries since the last one joined.
 
+use std::collections::BTreeMap;
 use std::convert::Infallible;
+use std::ops::Range;
 use std::time::Duration;
 
 use tokio::sync::watch;
-use tokio::time::sleep;
+use tokio::time::{Instant, sleep};
 
-use super::{Role, persist};
+use super::Role;
+use super::persist::Persistence;
+use super::shares::{Card, Member, Shares, quotas};
 use crate::api::Guard;
 use crate::env;
 use crate::types::error::Result;
-use crate::types::info::Holder;
 
-/// All members together read the roster about this often, which costs a server a few percent of a core.
+/// An entry outlasts its member by this much, or by the role's `ttl` if that is less.
+const ENTRY_TTL: Duration = Duration::from_secs(5);
+
+/// Shards that were given up to a member that then died wait this long at most.
+const ASKING_TTL: Duration = Duration::from_secs(2);
+
+/// While nothing changes. A dead member's shards are to be taken within 1 s of its lease's end, the search included.
+const READ_EVERY: Duration = Duration::from_millis(700);
+
+/// While a member asks, all together read the roster about this often, and none more often than `QUICKEST`.
 const BETWEEN_READS: Duration = Duration::from_millis(12);
+const QUICKEST: Duration = Duration::from_millis(100);
 
-/// A few members read it as often as a waiter polls.
-const SHORTEST_INTERVAL: Duration = Duration::from_millis(100);
+/// Reads are quick for this long after a change. An asker that gets nothing then costs little.
+const QUICK_FOR: Duration = Duration::from_secs(3);
 
-/// A dead member's shards are to be taken within 1 s of its lease's end, the search included.
-const LONGEST_INTERVAL: Duration = Duration::from_millis(600);
+/// An expiry that has moved by less may only show that two clocks differ in rate.
+const DRIFT: Duration = Duration::from_millis(50);
 
-/// How many shards each member should have.
-#[derive(Clone, Default, PartialEq)]
-pub(super) struct Shares {
-    pub(super) own: usize,
-    /// With each member's token.
-    pub(super) others: Vec<(String, usize)>,
+/// What the roster tells the rest of a member.
+#[derive(Clone, Default)]
+pub(super) struct View {
+    pub(super) shares: Shares,
+    /// Its quota without the newcomers, who may be the lives of a member that keeps crashing.
+    pub(super) cover: usize,
+    /// How many members it has seen die.
+    pub(super) deaths: usize,
+    /// How many shards it may keep, if a member that is alive asks for some now.
+    pub(super) keep: Option<usize>,
 }
 
-impl Shares {
-    /// `None` if `own` is not among the members.
-    fn new(mut members: Vec<Member<'_>>, own: &str, count: u32) -> Option<Self> {
-        members.sort_unstable();
-        let share = |rank| (count as usize).saturating_sub(rank).div_ceil(members.len());
-        let rank = members.iter().position(|member| member.token == own)?;
-        let others = members.iter().enumerate().filter(|(other, _)| *other != rank);
-        let others = others.map(|(rank, member)| (member.token.into(), share(rank))).collect();
-        Some(Self { own: share(rank), others })
-    }
-
-    /// The longest time between two of a member's reads.
-    pub(super) fn interval(&self) -> Duration {
-        let members = u32::try_from(self.others.len() + 1).unwrap_or(u32::MAX);
-        BETWEEN_READS.saturating_mul(members).clamp(SHORTEST_INTERVAL, LONGEST_INTERVAL)
-    }
-}
-
-#[derive(PartialEq, Eq, PartialOrd, Ord)]
-struct Member<'a> {
-    number: u64,
-    token: &'a str,
-    count: u32,
-}
-
-impl<'a> Member<'a> {
-    fn label(number: u64, count: u32) -> String {
-        format!("member {number}, {count} shards")
-    }
-
-    fn of(holder: &'a Holder) -> Option<Self> {
-        let label = holder.label()?.strip_prefix("member ")?.strip_suffix(" shards")?;
-        let (number, count) = label.split_once(", ")?;
-        Some(Self {
-            number: number.parse().ok()?,
-            token: holder.token()?,
-            count: count.parse().ok()?,
-        })
-    }
+/// What is known of whether one member is alive.
+struct Pulse {
+    /// The latest at which its entry ends, unless it is extended.
+    ends_by: Instant,
+    /// When it was last seen extended, if that was since the last member joined.
+    beat: Option<Instant>,
 }
 
 pub(super) struct Roster<'a> {
     role: &'a Role,
+    persistence: &'a Persistence,
     key: String,
-    count: u32,
-    membership: Option<Guard>,
+    /// Its own, with the card that it shows and when it was last extended.
+    entry: Option<(Guard, Card, Instant)>,
+    /// By the members' numbers.
+    pulses: BTreeMap<u32, Pulse>,
+    /// Each with the time that its entry must outlast, which takes an extension a whole `ttl` after it joined.
+    newcomers: BTreeMap<u32, Instant>,
+    deaths: usize,
+    /// The cards of the last read, and when they last differed from those before.
+    cards: Vec<Card>,
+    changed: Instant,
     /// The other count that was last warned of.
     disputed: Option<u32>,
 }
 
 impl<'a> Roster<'a> {
-    pub(super) fn new(role: &'a Role, count: u32) -> Self {
-        Self { role, key: format!("{}:members", role.key), count, membership: None, disputed: None }
+    pub(super) fn new(role: &'a Role, persistence: &'a Persistence) -> Self {
+        Self {
+            role,
+            persistence,
+            key: format!("{}:roster", role.key),
+            entry: None,
+            pulses: BTreeMap::new(),
+            newcomers: BTreeMap::new(),
+            deaths: 0,
+            cards: Vec::new(),
+            changed: Instant::now(),
+            disputed: None,
+        }
     }
 
-    /// Stays a member, and publishes each change. In an outage the last shares stand.
-    pub(super) async fn follow(&mut self, shares: &watch::Sender<Shares>) -> Result<Infallible> {
-        let last = self.read().await?.iter().filter_map(Member::of).map(|m| m.number).max();
-        // It keeps this number when it joins again, so that a short outage moves nothing.
-        let label = Member::label(last.unwrap_or(0).saturating_add(1), self.count);
-        let lock = self.role.lock(&self.key).read().name("(member)").label(label);
+    /// Shows the member's `card`, and publishes a view after each read. In an outage the last view stands.
+    pub(super) async fn follow(
+        &mut self,
+        mut card: watch::Receiver<Card>,
+        views: &watch::Sender<View>,
+    ) -> Result<Infallible> {
         loop {
-            let membership = match self.membership.take().filter(|guard| guard.is_held()) {
-                Some(membership) => membership,
-                None => persist(|| lock.clone().acquire()).await?,
-            };
-            let token = self.membership.insert(membership).token().to_owned();
-            let holders = self.read().await?;
-            // Members with another count share out their shards among themselves, so none stays idle.
-            let (members, strangers): (Vec<_>, _) =
-                holders.iter().filter_map(Member::of).partition(|m| m.count == self.count);
-            self.dispute(strangers.iter().map(|member| member.count).max());
-            match Shares::new(members, &token, self.count) {
-                Some(new) if new != *shares.borrow() => drop(shares.send_replace(new)),
-                Some(_) => {}
-                None => self.membership = None,
+            let own = *card.borrow_and_update();
+            self.show(own).await?;
+            let (members, read) = self.read(own.count).await?;
+            self.note_comings_and_goings(&members, read.start);
+            self.take_pulses(&members, read);
+            match Shares::new(&members, own.number) {
+                Some(shares) => drop(views.send_replace(self.view(shares, own.number))),
+                None => self.entry = None,
             }
-            let interval = shares.borrow().interval();
-            sleep(env::jitter(interval)).await;
+            let pause = env::jitter(self.interval());
+            // A new card is shown soon, but a card that keeps changing costs no more than quick reads do.
+            sleep(pause.min(QUICKEST)).await;
+            tokio::select! {
+                biased;
+                Ok(()) = card.changed() => {}
+                () = sleep(pause.saturating_sub(QUICKEST)) => {}
+            }
         }
+    }
+
+    /// By then the others have seen that this member has left, and have queued for its shards.
+    pub(super) fn time_to_be_missed(&self) -> Duration {
+        self.slowest_interval() * 3 / 2
     }
 
     pub(super) async fn leave(self) {
-        if let Some(membership) = self.membership {
+        if let Some((entry, ..)) = self.entry {
             // A release that fails is repeated in the background.
-            let _ = membership.release().await;
+            let _ = entry.release().await;
         }
     }
 
-    async fn read(&self) -> Result<Vec<Holder>> {
-        let info = persist(|| self.role.client.inspect(&self.key)).await?;
-        Ok(info.map(|info| info.holders).unwrap_or_default())
+    fn ttl(&self, is_asking: bool) -> Duration {
+        let longest = if is_asking { ASKING_TTL } else { ENTRY_TTL };
+        let ttl = self.role.ttl.or_else(|| self.role.client.default_ttl().ok());
+        ttl.map_or(longest, |ttl| ttl.min(longest))
     }
 
-    fn dispute(&mut self, theirs: Option<u32>) {
+    fn slowest_interval(&self) -> Duration {
+        READ_EVERY.min(self.ttl(false) / 3)
+    }
+
+    fn is_anyone_asking(&self) -> bool {
+        self.cards.iter().any(|card| card.is_asking)
+    }
+
+    fn interval(&self) -> Duration {
+        if !self.is_anyone_asking() || self.changed.elapsed() > QUICK_FOR {
+            return self.slowest_interval();
+        }
+        let members = u32::try_from(self.cards.len()).unwrap_or(u32::MAX);
+        BETWEEN_READS.saturating_mul(members).max(QUICKEST).min(self.slowest_interval())
+    }
+
+    /// Extends the entry, or makes a new one. The old one stays until then, so that the member is never missed.
+    async fn show(&mut self, card: Card) -> Result<()> {
+        let (ttl, now) = (self.ttl(card.is_asking), Instant::now());
+        let beats_every = if self.is_anyone_asking() { Duration::ZERO } else { ttl / 3 };
+        if let Some((entry, shown, extended)) = &mut self.entry
+            && *shown == card
+        {
+            if now >= *extended + beats_every && entry.extend(ttl).await.is_ok() {
+                *extended = now;
+            }
+            if entry.is_held() {
+                return Ok(());
+            }
+        }
+        let lock = self.role.client.lock(&self.key).read().ttl(ttl).renew(false).wait_forever();
+        let entry = self.persistence.stand(lock.name("(member)").label(card.label())).await?;
+        self.entry = Some((entry, card, now));
+        Ok(())
+    }
+
+    /// The members with this `count`, by number, and the span within which the server was asked.
+    async fn read(&mut self, count: u32) -> Result<(Vec<Member>, Range<Instant>)> {
+        let began = Instant::now();
+        let info = self.persistence.repeat(|| self.role.client.inspect(&self.key)).await?;
+        let all = info.iter().flat_map(|info| &info.holders).filter_map(Member::of);
+        // Members with another count share out their shards among themselves, so none stays idle.
+        let (mut members, strangers): (Vec<_>, Vec<_>) = all.partition(|it| it.card.count == count);
+        self.dispute(count, strangers.iter().map(|member| member.card.count).max());
+        // A member that is changing its card has two entries, and the later one counts.
+        members.sort_unstable_by_key(|member| (member.card.number, u64::MAX - member.serial));
+        members.dedup_by_key(|member| member.card.number);
+        Ok((members, began..Instant::now()))
+    }
+
+    fn note_comings_and_goings(&mut self, members: &[Member], now: Instant) {
+        let present: BTreeMap<_, _> =
+            members.iter().map(|it| (it.card.number, it.time_left)).collect();
+        // The entry of a member that leaves is released with most of its time left.
+        let has_expired = |pulse: &Pulse| pulse.ends_by < now + self.ttl(true) / 4;
+        let gone = self.pulses.iter().filter(|(number, _)| !present.contains_key(number));
+        self.deaths += gone.filter(|(_, pulse)| has_expired(pulse)).count();
+        if !self.pulses.is_empty() {
+            let proven_at = now + self.ttl(false) * 2;
+            let joined = present.keys().filter(|number| !self.pulses.contains_key(number));
+            self.newcomers.extend(joined.map(|number| (*number, proven_at)));
+        }
+        self.newcomers.retain(|number, proven_at| {
+            present.get(number).is_some_and(|left| now + *left < *proven_at)
+        });
+    }
+
+    fn take_pulses(&mut self, members: &[Member], read: Range<Instant>) {
+        let cards: Vec<_> = members.iter().map(|member| member.card).collect();
+        if cards.iter().any(|card| !self.pulses.contains_key(&card.number)) {
+            self.pulses.clear();
+        }
+        let pulse = |member: &Member| {
+            let ends_by = read.end + member.time_left;
+            let pulse = match self.pulses.get(&member.card.number) {
+                None => Pulse { ends_by, beat: None },
+                Some(last) if read.start + member.time_left > last.ends_by + DRIFT => {
+                    Pulse { ends_by, beat: Some(read.end) }
+                }
+                Some(last) => Pulse { ends_by: ends_by.min(last.ends_by), beat: last.beat },
+            };
+            (member.card.number, pulse)
+        };
+        self.pulses = members.iter().map(pulse).collect();
+        if cards != self.cards {
+            self.changed = read.end;
+        }
+        self.cards = cards;
+    }
+
+    fn view(&self, shares: Shares, own: u32) -> View {
+        let cover = self.quota_among(own, |card| !self.newcomers.contains_key(&card.number));
+        View { cover: cover.max(shares.own), deaths: self.deaths, keep: self.keep(own), shares }
+    }
+
+    /// Its quota among those who are known to be alive, if one of them has only just shown that it is asking.
+    fn keep(&self, own: u32) -> Option<usize> {
+        let beat = |card: &Card| self.pulses.get(&card.number)?.beat;
+        let is_asking_now = |card: &Card| {
+            card.is_asking
+                && card.number != own
+                && beat(card).is_some_and(|at| at.elapsed() < QUICKEST)
+        };
+        let is_wanted = self.cards.iter().any(is_asking_now);
+        is_wanted.then(|| self.quota_among(own, |card| beat(card).is_some()))
+    }
+
+    /// Its quota if it and the members that `counts` were alone.
+    fn quota_among(&self, own: u32, counts: impl Fn(&Card) -> bool) -> usize {
+        let cards = self.cards.iter().filter(|card| card.number == own || counts(card));
+        let cards: Vec<_> = cards.copied().collect();
+        cards
+            .iter()
+            .zip(quotas(&cards))
+            .find(|(card, _)| card.number == own)
+            .map_or(0, |(_, quota)| quota)
+    }
+
+    fn dispute(&mut self, ours: u32, theirs: Option<u32>) {
         let is_new = std::mem::replace(&mut self.disputed, theirs) != theirs;
-        if let (true, Some(theirs), Some(membership)) = (is_new, theirs, &self.membership) {
-            let (lease, ours) = ((**membership).clone(), self.count);
+        if let (true, Some(theirs), Some((entry, ..))) = (is_new, theirs, &self.entry) {
+            let lease = (**entry).clone();
             env::report(move || {
                 tracing::warn!(
                     key = lease.shown_key(),
@@ -139,38 +267,6 @@ impl<'a> Roster<'a> {
                      each shard still has one worker, but the shares are uneven"
                 );
             });
-        }
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    /// The share of each of these members, whose tokens sort against their numbers.
-    fn shares(numbers: &[u64], count: u32) -> Vec<usize> {
-        let tokens: Vec<_> = numbers.iter().map(|number| (99 - number).to_string()).collect();
-        let members = || {
-            let named = numbers.iter().zip(&tokens);
-            named.map(|(number, token)| Member { number: *number, token, count }).collect()
-        };
-        tokens.iter().map(|own| Shares::new(members(), own, count).unwrap().own).collect()
-    }
-
-    #[test]
-    fn shares_are_even_and_a_member_more_raises_none_of_the_others() {
-        for (count, size) in (1..40).flat_map(|count| (1..12).map(move |size| (count, size))) {
-            let all: Vec<u64> = (0..=size).collect();
-            let with = shares(&all, count);
-            assert_eq!(with.iter().sum::<usize>(), count as usize);
-            assert!(with[0] - with[size as usize] <= 1 && with.is_sorted_by(|a, b| a >= b));
-            for absent in 0..all.len() {
-                let (mut others, mut theirs) = (all.clone(), with.clone());
-                others.remove(absent);
-                theirs.remove(absent);
-                let without = shares(&others, count);
-                assert!(theirs.iter().zip(without).all(|(with, without)| *with <= without));
-            }
         }
     }
 }

@@ -1,150 +1,216 @@
-//! How a member with too few shards gets more.
+//! How a member that is short of its quota gets more shards.
 //!
-//! It inspects the other shards once, and then queues for those that are free or soon will be. So it is
-//! already waiting when one is released or expires, and the server's queue settles who gets it.
+//! It inspects the other shards, and then queues for those that are free or soon will be. So it is already waiting
+//! when one is released or expires, and the server's queue settles who gets it. While it stays short it looks again,
+//! ever more rarely.
 
 use std::collections::BTreeMap;
 use std::future::pending;
 use std::time::Duration;
 
-use futures_util::future::BoxFuture;
+use futures_util::future::{AbortHandle, Abortable, BoxFuture, Fuse, FusedFuture, abortable};
 use futures_util::stream::{self, FuturesUnordered};
 use futures_util::{FutureExt, StreamExt, TryFutureExt, TryStreamExt};
-use tokio::time::{Instant, timeout_at};
+use tokio::time::{Instant, sleep_until};
 
-use super::duty::Leave;
-use super::roster::Shares;
-use super::{Role, persist};
+use super::Role;
+use super::persist::Persistence;
+use super::shares::Shares;
 use crate::api::Guard;
 use crate::env;
 use crate::types::error::Result;
 use crate::types::time::doubled;
-use crate::types::token;
 
-/// A member that stays short slows down to this for each shard, so 50 of them cost Redis about a tenth of a core.
-const BETWEEN_INSPECTIONS: Duration = Duration::from_millis(8);
+/// The pause between surveys doubles from the first to the second, or to the third for each shard if that is longer.
+const FIRST_PAUSE: Duration = Duration::from_millis(200);
+const LONGEST_PAUSE: Duration = Duration::from_secs(2);
+const PAUSE_FOR_EACH: Duration = Duration::from_millis(1);
 
 /// So many inspections fit in one request.
 const AT_ONCE: usize = 256;
 
+/// A member may always queue for this many shards.
+const FEW_BIDS: usize = 64;
+
+/// Each shard with the client that holds it, which is empty for another library's lock.
+type Holders = Vec<(u32, Option<String>)>;
+
+pub(super) enum Event {
+    Surveyed(Holders),
+    Won(u32, Guard),
+    /// It is time to `survey` again.
+    Due,
+}
+
 pub(super) struct Search<'a> {
     role: &'a Role,
+    persistence: &'a Persistence,
     count: u32,
-    bids: FuturesUnordered<BoxFuture<'a, Result<(u32, Guard)>>>,
-    /// Until then the bids stand. A new survey follows.
-    round_ends: Option<Instant>,
+    survey: Fuse<BoxFuture<'a, Result<Holders>>>,
+    bids: FuturesUnordered<Abortable<BoxFuture<'a, Result<(u32, Guard)>>>>,
+    /// The shards that it has bids for.
+    standing: BTreeMap<u32, AbortHandle>,
+    next_survey: Option<Instant>,
     rounds: u32,
+    /// Some of its bids are for shards of other members.
+    pub(super) is_asking: bool,
 }
 
 impl<'a> Search<'a> {
-    pub(super) fn new(role: &'a Role, count: u32) -> Self {
-        Self { role, count, bids: FuturesUnordered::new(), round_ends: None, rounds: 0 }
-    }
-
-    pub(super) fn reset(&mut self) {
-        *self = Self::new(self.role, self.count);
-    }
-
-    /// Asks for a shard that the member has let go of by itself. That takes no survey.
-    pub(super) fn take_back(&mut self, shard: u32, shares: &Shares) {
-        self.bid(shard);
-        self.round_ends.get_or_insert(Instant::now() + shares.interval() * 2);
-    }
-
-    /// The next shard that is won. It never ends while the member has its share.
-    pub(super) async fn next(
-        &mut self,
-        shares: &Shares,
-        own: &BTreeMap<u32, Leave>,
-    ) -> Result<(u32, Guard)> {
-        if own.len() >= shares.own {
-            self.reset();
-            return pending().await;
-        }
-        loop {
-            if let Some(end) = self.round_ends {
-                let mut won = (&mut self.bids).chain(stream::pending());
-                if let Ok(Some(won)) = timeout_at(end, won.next()).await {
-                    return won;
-                }
-            }
-            self.start_round(shares, own).await?;
+    pub(super) fn new(role: &'a Role, persistence: &'a Persistence, count: u32) -> Self {
+        Self {
+            role,
+            persistence,
+            count,
+            survey: Fuse::terminated(),
+            bids: FuturesUnordered::new(),
+            standing: BTreeMap::new(),
+            next_survey: None,
+            rounds: 0,
+            is_asking: false,
         }
     }
 
-    async fn start_round(&mut self, shares: &Shares, own: &BTreeMap<u32, Leave>) -> Result<()> {
-        self.bids.clear();
-        let others = || (0..self.count).filter(|shard| !own.contains_key(shard)).collect();
-        let role = self.role;
-        let holders = persist(|| survey(role, others())).await?;
+    pub(super) fn stop(&mut self) {
+        *self = Self::new(self.role, self.persistence, self.count);
+    }
+
+    pub(super) fn is_idle(&self) -> bool {
+        self.survey.is_terminated() && self.next_survey.is_none()
+    }
+
+    /// What it has seen may be out of date. Its bids stand until the next survey, and one that is under way goes on.
+    pub(super) fn hurry(&mut self) {
+        self.rounds = 0;
+        self.next_survey = self.next_survey.map(|_| Instant::now());
+    }
+
+    pub(super) fn survey(&mut self, is_own: impl Fn(u32) -> bool) {
+        let shards: Vec<_> = (0..self.count).filter(|shard| !is_own(*shard)).collect();
+        let (role, persistence) = (self.role, self.persistence);
+        let survey = async move { persistence.repeat(|| holders_of(role, shards.clone())).await };
+        self.survey = survey.boxed().fuse();
+        self.next_survey = None;
+    }
+
+    /// Replaces its bids. It turns to other members' shards only if those that nobody works on are fewer than it `wants`.
+    /// False if every shard has a worker.
+    pub(super) fn bid(&mut self, holders: &Holders, shares: &Shares, wants: usize) -> bool {
+        let Candidates { unworked, surplus } = Candidates::among(holders, shares);
+        let has_unworked = !unworked.is_empty();
+        self.is_asking = unworked.len() < wants && !surplus.is_empty();
+        let surplus = if self.is_asking { surplus } else { Vec::new() };
         // It asks for all the shards of two members that leave. The bound matters when many join at once.
-        let most = (shares.own + 1) * 2 + shares.others.len();
-        likeliest(&holders, shares).take(most).for_each(|shard| self.bid(shard));
-        // After two intervals every member has acted on the same roster.
-        let first = shares.interval() * 2;
-        let round = doubled(first, self.rounds, first.max(BETWEEN_INSPECTIONS * self.count));
-        (self.round_ends, self.rounds) =
-            (Some(Instant::now() + round), self.rounds.saturating_add(1));
-        Ok(())
+        let most = FEW_BIDS.max((shares.own + 1) * 2 + shares.others.len());
+        self.queue_for(unworked.into_iter().chain(surplus).take(most));
+        let longest = LONGEST_PAUSE.max(PAUSE_FOR_EACH * self.count);
+        self.next_survey = Some(Instant::now() + doubled(FIRST_PAUSE, self.rounds, longest));
+        self.rounds = self.rounds.saturating_add(1);
+        has_unworked
     }
 
-    fn bid(&self, shard: u32) {
-        self.bids.push(self.role.win(shard).map_ok(move |guard| (shard, guard)).boxed());
+    /// A bid that stands keeps its place in the queue, so no member that keeps crashing gets ahead of it.
+    fn queue_for(&mut self, shards: impl Iterator<Item = u32>) {
+        let mut former = std::mem::take(&mut self.standing);
+        for shard in shards {
+            let handle = former.remove(&shard).unwrap_or_else(|| {
+                let won = self.persistence.acquire(self.role.lock(shard));
+                let (bid, handle) = abortable(won.map_ok(move |guard| (shard, guard)).boxed());
+                self.bids.push(bid);
+                handle
+            });
+            self.standing.insert(shard, handle);
+        }
+        former.values().for_each(AbortHandle::abort);
+    }
+
+    /// It is safe to cancel.
+    pub(super) async fn next(&mut self) -> Result<Event> {
+        loop {
+            let due = async {
+                match self.next_survey {
+                    Some(due) => sleep_until(due).await,
+                    None => pending().await,
+                }
+            };
+            let bid = tokio::select! {
+                biased;
+                Some(bid) = self.bids.next() => bid,
+                holders = &mut self.survey => return holders.map(Event::Surveyed),
+                () = due => return Ok(Event::Due),
+            };
+            if let Ok(won) = bid {
+                let (shard, guard) = won?;
+                self.standing.remove(&shard);
+                return Ok(Event::Won(shard, guard));
+            }
+        }
     }
 }
 
-/// Each shard with the token of its holder, which is empty for another library's lock.
-async fn survey(role: &Role, shards: Vec<u32>) -> Result<Vec<(u32, Option<String>)>> {
+async fn holders_of(role: &Role, shards: Vec<u32>) -> Result<Holders> {
     let inspect = |shard| async move {
         let info = role.client.inspect(role.key_of(shard)).await?;
         let holder = info.and_then(|info| info.holders.into_iter().next());
-        Ok((shard, holder.map(|holder| holder.token.unwrap_or_default())))
+        Ok((shard, holder.map(|holder| holder.origin().map_or("", |it| it.client).to_owned())))
     };
     stream::iter(shards).map(inspect).buffered(AT_ONCE).try_collect().await
 }
 
-/// The free shards, and then those of each client that has more than its members' shares. The dead, the
-/// leaving and programs that take a shard by hand have no share. Equals come in a random order.
-fn likeliest(
-    holders: &[(u32, Option<String>)],
-    shares: &Shares,
-) -> impl Iterator<Item = u32> + use<> {
-    fn client(token: &str) -> &str {
-        token::origin(token).map_or("", |origin| origin.client)
-    }
-    let (mut ranked, mut held) = (Vec::new(), BTreeMap::<_, Vec<u32>>::new());
-    for (shard, token) in holders {
-        match token {
-            None => ranked.push((0, env::random(), *shard)),
-            Some(token) => held.entry(client(token)).or_default().push(*shard),
+/// The shards worth queueing for, likeliest first. Equals come in a random order.
+struct Candidates {
+    /// The free ones, and then those whose holder is no member: the dead, the leaving, and programs that take one by hand.
+    unworked: Vec<u32>,
+    /// Those that a member has beyond what it will keep.
+    surplus: Vec<u32>,
+}
+
+impl Candidates {
+    fn among(holders: &Holders, shares: &Shares) -> Self {
+        let mut held = BTreeMap::<_, Vec<u32>>::new();
+        for (shard, client) in holders {
+            held.entry(client.as_deref()).or_default().push(*shard);
         }
+        let (mut unworked, mut surplus) = (Vec::new(), Vec::new());
+        for (client, shards) in held {
+            let members = || shares.others.iter().filter(|other| Some(&*other.client) == client);
+            let keeps: usize = members().map(|other| other.keeps).sum();
+            let has_several =
+                members().count() + usize::from(client == Some(&shares.own_client)) > 1;
+            let may_be_any = has_several || members().any(|other| other.has_failures);
+            for (index, shard) in shards.iter().enumerate() {
+                // A member gives up its highest shards. Where several share a client, or work fails, any may go.
+                match members().next() {
+                    None => unworked.push((client.is_some(), env::random(), *shard)),
+                    Some(_) if index >= keeps || (may_be_any && shards.len() > keeps) => {
+                        surplus.push((index < keeps, env::random(), *shard));
+                    }
+                    Some(_) => {}
+                }
+            }
+        }
+        let in_order = |mut ranked: Vec<(bool, u32, u32)>| {
+            ranked.sort_unstable();
+            ranked.into_iter().map(|(_, _, shard)| shard).collect()
+        };
+        Self { unworked: in_order(unworked), surplus: in_order(surplus) }
     }
-    for (holder, shards) in held {
-        let members = shares.others.iter().filter(|(token, _)| client(token) == holder);
-        let share: usize = members.map(|(_, share)| share).sum();
-        // A member gives up its highest shards. Where several share a client, any may go.
-        let rank =
-            |(index, shard): (usize, &u32)| (1 + u8::from(index < share), env::random(), *shard);
-        ranked.extend(shards.iter().enumerate().filter(|_| shards.len() > share).map(rank));
-    }
-    ranked.sort_unstable();
-    ranked.into_iter().map(|(_, _, shard)| shard)
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::roles::shares::Other;
 
     #[test]
-    fn free_shards_come_first_then_those_that_are_due_and_a_fair_share_is_left_alone() {
-        let token = |client| format!("lockattr1:{client}:1:7:host:");
-        let holders = ["fair", "over", "fair", "over", "over", "dead", "", "fair"];
-        let holders: Vec<_> =
-            (0..).zip(holders.map(|client| (!client.is_empty()).then(|| token(client)))).collect();
-        let shares = Shares { own: 3, others: vec![(token("fair"), 3), (token("over"), 2)] };
-        let mut order: Vec<_> = likeliest(&holders, &shares).collect();
-        order[1..3].sort_unstable();
-        order[3..].sort_unstable();
-        assert_eq!(order, [6, 4, 5, 1, 3]);
+    fn free_shards_come_first_then_the_dead_s_and_a_fair_share_is_left_alone() {
+        let clients = ["fair", "over", "fair", "over", "over", "dead", "", "fair"];
+        let holders = (0..).zip(clients.map(|client| (!client.is_empty()).then(|| client.into())));
+        let other =
+            |client: &str, keeps| Other { client: client.into(), keeps, has_failures: false };
+        let others = vec![other("fair", 3), other("over", 2)];
+        let shares = Shares { own: 3, own_client: "own".into(), others };
+        let Candidates { unworked, surplus } = Candidates::among(&holders.collect(), &shares);
+        assert_eq!((unworked, surplus), (vec![6, 5], vec![4]));
     }
 }

@@ -5,13 +5,13 @@ use std::time::Duration;
 
 use tokio::time::{Instant, sleep_until};
 
-use super::persist;
+use super::persist::Persistence;
 use crate::api::Client;
 use crate::env;
 use crate::types::error::LockError;
 use crate::types::info::Holder;
 
-/// As often as each of 1,000 waiters in a client polls.
+/// A change is to be seen within a second, also if one poll is slow.
 const INTERVAL: Duration = Duration::from_millis(400);
 
 /// Polls fall on a common beat of this many ms, so that those of many watches share requests.
@@ -34,7 +34,12 @@ impl Client {
     /// # }
     /// ```
     pub fn watch(&self, key: impl AsRef<str>) -> Watch {
-        Watch { client: self.clone(), key: key.as_ref().into(), last: None }
+        Watch {
+            client: self.clone(),
+            key: key.as_ref().into(),
+            last: None,
+            persistence: Persistence::default(),
+        }
     }
 }
 
@@ -45,6 +50,7 @@ pub struct Watch {
     key: String,
     /// What it last gave, and when to look again.
     last: Option<(Option<Holder>, Instant)>,
+    persistence: Persistence,
 }
 
 impl Watch {
@@ -55,14 +61,17 @@ impl Watch {
     ///
     /// # Errors
     ///
-    /// `Config`, or `InvalidInput` for a bad key.
+    /// `Config` before its first answer, or `InvalidInput` for a bad key.
     pub async fn changed(&mut self) -> Result<Option<Holder>, LockError> {
         loop {
             if let Some((_, next)) = self.last {
                 sleep_until(next).await;
             }
-            let info = persist(|| self.client.inspect(&self.key)).await?;
-            let holders = info.map(|info| info.holders).unwrap_or_default();
+            let info = self.persistence.repeat(|| self.client.inspect(&self.key)).await?;
+            self.persistence.note_success();
+            let mut holders = info.map(|info| info.holders).unwrap_or_default();
+            // One whose key is only being kept, as for its lock delay, leads no more.
+            holders.retain(|holder| !holder.has_ended);
             let next = Instant::now() + INTERVAL - Duration::from_millis(env::unix_millis() % BEAT);
             match &mut self.last {
                 Some((None, due)) if holders.is_empty() => *due = next,

@@ -26,10 +26,6 @@ pub(crate) type Few<T> = smallvec::SmallVec<[T; 1]>;
 pub(crate) struct Draft(smallvec::SmallVec<[u8; 256]>);
 
 impl Draft {
-    pub(crate) fn len(&self) -> usize {
-        self.0.len()
-    }
-
     pub(crate) fn finish(&self) -> std::sync::Arc<str> {
         std::str::from_utf8(&self.0).unwrap_or_default().into()
     }

@@ -16,11 +16,16 @@ const MARKER: &str = "lockattr2:";
 /// Handles and locks from Redis format 1 have tokens with this marker.
 const FORMAT_1: &str = "lockattr1:";
 
-/// It bounds the size of a request that names many tokens.
-const MAX_BYTES: usize = 398;
+/// It has room for every field at its longest, and fits an entry of an index in PostgreSQL.
+const MAX_BYTES: usize = 1300;
 
-/// It has room for a UUID and a word. Escaped, it still leaves half of a token to the other fields.
+/// A call's label is cut to this, which has room for a UUID and a word.
 const MAX_LABEL_BYTES: usize = 64;
+
+/// A role's label is never cut. This has room for a URL with the longest host name and a port.
+pub(crate) const MAX_WHOLE_LABEL_BYTES: usize = 300;
+
+const MAX_FUNCTION_BYTES: usize = 200;
 
 const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'_').remove(b'.').remove(b'/');
 
@@ -92,8 +97,7 @@ impl Mint {
             let _ = write!(text, ",{turn}");
         }
         let _ = write!(text, ":{}:", self.origin);
-        let room = MAX_BYTES.saturating_sub(text.len()).min(200);
-        push_word(&mut text, function, room);
+        push_word(&mut text, function, MAX_FUNCTION_BYTES);
         Token { text: text.finish(), serial }
     }
 }
@@ -227,12 +231,15 @@ mod tests {
         let (client, host, clock) = ("f".repeat(32), "h: ".repeat(99), || u64::MAX);
         let mint = Mint::new(Identity { client, process: u32::MAX, host, clock });
         mint.next.store(u64::MAX - 1, Ordering::Relaxed);
-        let token = mint.token(&"shop::".repeat(99), &label(format!("{}é", ": ,".repeat(21))));
+        let label = ": ,".repeat(MAX_WHOLE_LABEL_BYTES / 3);
+        let first = mint.token("", &None);
+        let token =
+            mint.for_turn(&first, u64::MAX, &"shop::".repeat(99), &Some(label.as_str().into()));
         assert!(
             token.text.len() <= MAX_BYTES && token.text.bytes().all(|byte| byte.is_ascii_graphic())
         );
         let origin = origin(&token.text).unwrap();
-        assert_eq!((origin.label(), origin.process), (Some(": ,".repeat(21)), u32::MAX));
+        assert_eq!((origin.label(), origin.process), (Some(label), u32::MAX));
         assert!(origin.function.ends_with("shop::"));
     }
 }

@@ -27,7 +27,7 @@ pub async fn a_made_up_handle_is_only_text(Pair { a, b }: Pair) {
     let guard = a.lock("k").acquire().await.unwrap();
     let token = "lockattr1:ab:1,5:7:host:f";
     let release = format!("\nrelease {} 0", guard.token());
-    for tail in ["\nforce", &release, " 5", "\r", "\0", "é", &"f".repeat(400)] {
+    for tail in ["\nforce", &release, " 5", "\r", "\0", "é", &"f".repeat(1300)] {
         let handle = made_up_handle(&["k", &format!("{token}{tail}")]);
         assert_eq!(kind(b.resume(handle).await), ErrorKind::InvalidInput, "{tail:?}");
     }

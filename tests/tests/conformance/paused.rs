@@ -140,3 +140,86 @@ async fn debug_output_names_the_key() {
         assert!(text.contains("till"), "{text}");
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn work_that_ignores_a_stop_is_dropped_after_leave_within() {
+    let (client, start) = (Client::in_memory(), Instant::now());
+    let role = client.leader("k").leave_within(ms(2000));
+    role.run(sleep(ms(5000)), |_| std::future::pending()).await.unwrap();
+    assert!((ms(7000)..ms(7100)).contains(&start.elapsed()), "{:?}", start.elapsed());
+    client.lock("k").wait(ms(1100)).run(async {}).await.unwrap();
+}
+
+#[tokio::test(start_paused = true)]
+async fn shards_leave_a_member_whose_work_fails_and_return_once_it_is_well() {
+    let (crew, client) = (lockattr_tests::Crew::default(), Client::in_memory());
+    let _healthy = [0, 1].map(|member| crew.join(member, client.shards("k", 24)));
+    let (is_sick, failures) = (Arc::new(Mutex::new(true)), Arc::new(Mutex::new(0)));
+    let (sick, failed, shared) = (is_sick.clone(), failures.clone(), crew.clone());
+    let work = move |duty| {
+        let (is_sick, crew) = (*sick.lock().unwrap(), shared.clone());
+        *failed.lock().unwrap() += usize::from(is_sick);
+        async move {
+            if is_sick {
+                return Err("no database");
+            }
+            crew.work(2, duty).await;
+            Ok(())
+        }
+    };
+    tokio::spawn(client.shards("k", 24).try_run(std::future::pending(), work));
+    sleep(ms(10_000)).await;
+    let (before, mut idle) = (*failures.lock().unwrap(), 0);
+    for _ in 0..3000 {
+        let worked: usize = crew.shares().values().sum();
+        assert!(worked >= 23, "{:?}", crew.shares());
+        idle += 24 - worked;
+        sleep(ms(100)).await;
+    }
+    let tries = *failures.lock().unwrap() - before;
+    assert!(idle < 100 && (4..30).contains(&tries), "{idle} idle samples, {tries} tries");
+    *is_sick.lock().unwrap() = false;
+    sleep(ms(90_000)).await;
+    assert!(crew.is_even(24, 3), "{:?}", crew.shares());
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_spare_shards_of_many_sets_spread_over_the_nodes() {
+    let client = Client::in_memory();
+    let crews: Vec<_> = (0..60).map(|_| lockattr_tests::Crew::default()).collect();
+    let mut members = Vec::new();
+    for node in 0..4 {
+        let sets = crews.iter().enumerate();
+        members
+            .extend(sets.map(|(set, crew)| crew.join(node, client.shards(format!("set{set}"), 2))));
+        sleep(ms(5000)).await;
+    }
+    let of = |node| crews.iter().filter(|crew| crew.shares().contains_key(&node)).count();
+    let shares = [0, 1, 2, 3].map(of);
+    // Each has 30 on average, and under 8 once in a billion runs.
+    assert!(
+        shares.iter().sum::<usize>() == 120 && shares.iter().all(|share| *share >= 8),
+        "{shares:?}"
+    );
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_shard_whose_work_fails_slowly_in_one_member_moves_to_another() {
+    let (crew, client) = (lockattr_tests::Crew::default(), Client::in_memory());
+    let shared = crew.clone();
+    tokio::spawn(client.shards("k", 8).try_run(std::future::pending(), move |duty| {
+        let crew = shared.clone();
+        async move {
+            if duty.shard() == 0 {
+                sleep(ms(500)).await;
+                return Err("it timed out");
+            }
+            crew.work(0, duty).await;
+            Ok(())
+        }
+    }));
+    sleep(ms(100)).await;
+    let _healthy = crew.join(1, client.shards("k", 8));
+    sleep(ms(4900)).await;
+    assert_eq!(crew.shares().values().sum::<usize>(), 8);
+}

@@ -68,9 +68,18 @@ pub async fn it_stands_again_after_a_return_a_panic_and_a_loss(Pair { a, b }: Pa
 
 pub async fn bad_roles_and_watches_end_at_once(Pair { a, .. }: Pair) {
     let too_long = "k".repeat(100_000);
-    let roles = [a.leader(""), a.leader("k").ttl(ms(1)), a.leader(&too_long), a.shards("", 2)];
+    let roles = [
+        a.leader(""),
+        a.leader("k").ttl(ms(1)),
+        a.leader(&too_long),
+        a.shards("", 2),
+        a.leader("k").label("l".repeat(301)),
+    ];
     for role in roles.into_iter().chain([0, 10_001].map(|count| a.shards("k", count))) {
         assert_eq!(kind(role.run(pending(), async |_| {}).await), ErrorKind::InvalidInput);
+    }
+    for role in [a.shards("k", 2), a.leader(""), a.leader("k").ttl(ms(1))] {
+        assert_eq!(kind(role.campaign()), ErrorKind::InvalidInput);
     }
     assert_eq!(kind(a.watch("").changed().await), ErrorKind::InvalidInput);
 }
@@ -96,20 +105,20 @@ pub async fn a_watch_gives_each_change_of_holder(Pair { a, b }: Pair) {
 
 pub async fn the_fewest_shards_move(Pair { a, b }: Pair) {
     let (crew, mut members) = (Crew::default(), Vec::new());
-    for (member, (client, moves)) in [(&a, 11), (&b, 5), (&a, 3), (&b, 2)].into_iter().enumerate() {
-        members.push(crew.join(member, client.shards("k", 11)));
-        assert_eq!(crew.settle(11, member + 1).await.len(), moves);
+    for (member, (client, moves)) in [(&a, 12), (&b, 6), (&a, 4), (&b, 3)].into_iter().enumerate() {
+        members.push(crew.join(member, client.shards("k", 12)));
+        assert_eq!(crew.settle(12, member + 1).await.len(), moves);
     }
     outlast(&a, ms(1000)).await;
-    assert_eq!(crew.settle(11, 4).await, [], "shards moved among steady members");
-    let busy = a.lock("k").segments(0..11).wait(ms(0)).run(async {}).await;
+    assert_eq!(crew.settle(12, 4).await, [], "shards moved among steady members");
+    let busy = a.lock("k").segments(0..12).wait(ms(0)).run(async {}).await;
     assert_eq!(kind(busy), ErrorKind::Busy);
-    for (leaver, moves) in [(1, 3), (0, 4), (1, 5)] {
+    for (leaver, moves) in [(1, 3), (0, 4), (1, 6)] {
         members.remove(leaver).stop().await;
-        assert_eq!(crew.settle(11, members.len()).await.len(), moves);
+        assert_eq!(crew.settle(12, members.len()).await.len(), moves);
     }
     members.remove(0).stop().await;
-    assert!(a.inspect("k:members").await.unwrap().is_none() && is_free(&a, "k:10").await);
+    assert!(a.inspect("k:roster").await.unwrap().is_none() && is_free(&a, "k:10").await);
 }
 
 pub async fn a_shard_that_is_held_by_hand_waits_and_holds_up_no_other(Pair { a, b }: Pair) {
@@ -140,7 +149,7 @@ pub async fn a_member_whose_entry_is_removed_joins_again(Pair { a, b }: Pair) {
     // No renewal comes in time to tell it, so it must see that the roster lacks it.
     let first = crew.join(0, a.shards("k", 4).ttl(ms(600_000)));
     crew.settle(4, 1).await;
-    assert!(b.force_release("k:members").await.unwrap());
+    assert!(b.force_release("k:roster").await.unwrap());
     let second = crew.join(1, b.shards("k", 4));
     crew.settle(4, 2).await;
     tokio::join!(first.stop(), second.stop());
@@ -178,4 +187,34 @@ pub async fn a_stop_during_a_rebalance_waits_for_work_that_is_slow_to_leave(Pair
     assert_eq!(events.try_recv(), Ok("leaves"));
     crew.settle(2, 1).await;
     newcomer.stop().await;
+}
+
+pub async fn a_campaign_leads_only_while_its_lease_lasts(Pair { a, b }: Pair) {
+    let address = "orders-0.orders-headless.production-payments.svc.cluster.local:50051";
+    let first = a.leader("k").ttl(ms(3000)).label(address).campaign().unwrap();
+    let lease = first.elected().await.unwrap();
+    assert_eq!(b.watch("k").changed().await.unwrap().unwrap().label(), Some(address));
+    assert!(b.force_release("k").await.unwrap());
+    lease.lost().await;
+    assert!(first.elected().await.unwrap().token() != lease.token());
+
+    let second = b.leader("k").campaign().unwrap();
+    outlast(&a, ms(300)).await;
+    assert!(first.is_leader() && !second.is_leader());
+    first.resign().await;
+    second.elected().await.unwrap();
+    assert!(!first.is_leader() && second.is_leader());
+    assert_eq!(kind(first.elected().await), ErrorKind::InvalidInput);
+    drop(second);
+    eventually!("a campaign that is dropped releases", is_free(&a, "k").await);
+}
+
+pub async fn the_longest_label_of_a_role_arrives_whole(Pair { a, b }: Pair) {
+    let label = ": ,".repeat(100);
+    let held = b.lock("k").acquire().await.unwrap();
+    let campaign = a.leader("k").label(&label).campaign().unwrap();
+    outlast(&a, ms(200)).await;
+    held.release().await.unwrap();
+    campaign.elected().await.unwrap();
+    assert_eq!(b.inspect("k").await.unwrap().unwrap().holders()[0].label(), Some(&*label));
 }
