@@ -80,7 +80,8 @@ fn takes_part(name: &str, work: Work) -> bool {
     match name {
         "lockattr" | LAST_RELEASE | "rslock" => true,
         "lockattr, batched" | LIMIT => work.hot,
-        _ if work.setting == Setting::Quorum => false,
+        // The programs in other languages have four clients, which never pause.
+        _ if work.setting == Setting::Quorum || work.is_shuffled || work.clients > 4 => false,
         WITH_PROOF => !work.hot,
         // Uncontended, these are the same as their siblings or slower.
         "rslock, 2 ms retry" | "Redisson fair lock" => work.hot,
