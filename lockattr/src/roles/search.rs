@@ -35,6 +35,9 @@ const FEW_BIDS: usize = 64;
 /// Each shard with the client that holds it, which is empty for another library's lock.
 type Holders = Vec<(u32, Option<String>)>;
 
+/// It gives its shard, with the lock.
+type Bid<'a> = BoxFuture<'a, Result<(u32, Guard)>>;
+
 pub(super) enum Event {
     Surveyed(Holders),
     Won(u32, Guard),
@@ -47,7 +50,7 @@ pub(super) struct Search<'a> {
     persistence: &'a Persistence,
     count: u32,
     survey: Fuse<BoxFuture<'a, Result<Holders>>>,
-    bids: FuturesUnordered<Abortable<BoxFuture<'a, Result<(u32, Guard)>>>>,
+    bids: FuturesUnordered<Abortable<Bid<'a>>>,
     /// The shards that it has bids for.
     standing: BTreeMap<u32, AbortHandle>,
     next_survey: Option<Instant>,
