@@ -64,13 +64,12 @@ async fn wait(bidder: &mut Bidder) -> Result<Grant> {
     let mut bad_grants = 0;
     loop {
         bidder.give_back();
-        let waiter = Waiter::join(&remote, &bidder.bid, position, &bidder.evidence)?;
-        bidder.has_joined = true;
+        let waiter = Waiter::join(&remote, &bidder.bid, position, &mut bidder.evidence)?;
         event.take().into_iter().for_each(env::report);
         match remote.roll_call.attend(Box::pin(waiter.until_granted(bidder.bid.clone()))).await {
-            Some(Ok(Some(grant))) => return Ok(grant),
-            Some(Ok(None)) => {
-                // The grant was gone, or came too late.
+            Some(Ok(Turn::Granted(grant))) => return Ok(grant),
+            Some(Ok(Turn::Useless(bad_grant))) => {
+                bidder.evidence.bad_grant = bad_grant;
                 bad_grants += 1;
                 sleep(back_off(bad_grants, bidder.bid.retry)).await;
             }
@@ -91,20 +90,23 @@ async fn give_up(bidder: &mut Bidder) -> LockError {
     bidder.give_back();
     let mut ticket_gone = None;
     if bidder.bid.wait != Wait::Never && bidder.remote.process.is_current() {
-        let has_line = bidder.remote.lines.change(&bidder.bid.key, |line, _| {
+        bidder.remote.lines.change(&bidder.bid.key, |line, _| {
             bidder.evidence.update_from(&line.evidence);
             ticket_gone = line.await_withdrawal();
         });
-        if bidder.has_joined && has_line.is_none() {
-            // Its line has served it and ended, and the wait has run out as it renewed that grant.
-            bidder.evidence.hear(Heard::Held);
-        }
     }
     let error = bidder.error();
     if let (ErrorKind::Busy, Some(ticket_gone)) = (error.kind(), ticket_gone) {
         timeout_at(Some(Instant::now() + CLEAN_UP), env::shielded(ticket_gone)).await;
     }
     error
+}
+
+/// What a call makes of its offer.
+enum Turn {
+    Granted(Grant),
+    /// The key was gone, or could not be renewed in time. It has `Evidence::bad_grant`.
+    Useless(Option<(LockError, Instant)>),
 }
 
 /// A call in a line. Dropping it leaves the line, and gives back a grant that it has not collected.
@@ -116,13 +118,17 @@ struct Waiter {
 }
 
 impl Waiter {
-    fn join(remote: &Arc<Remote>, bid: &Bid, position: Position, seen: &Evidence) -> Result<Self> {
+    fn join(
+        remote: &Arc<Remote>,
+        bid: &Bid,
+        position: Position,
+        seen: &mut Evidence,
+    ) -> Result<Self> {
         remote.open_line(&bid.key, |line, now| line.join(position, bid, seen, now))?;
         Ok(Self { remote: remote.clone(), key: bid.key.clone(), position: Some(position) })
     }
 
-    /// `None` if its grant turned out to be of no use.
-    async fn until_granted(mut self, bid: Bid) -> Result<Option<Grant>> {
+    async fn until_granted(mut self, bid: Bid) -> Result<Turn> {
         let Offer { token, until } = self.collect().await?;
         let (remote, now) = (&self.remote, Instant::now());
         let has_queue = remote.store.abilities(&bid.key).has_queue;
@@ -131,15 +137,17 @@ impl Waiter {
         claim.waited = Some(Box::new(bid.arrived..now));
         let ready = claim.ready_for_body(until, bid.terms).await;
         self.position = None;
+        let bad_grant = ready.clone().err().map(|error| (error, now + remote.io_timeout * 2));
         if until.is_none() || ready.is_err() {
             // The others in the line would take the time that this has cost for contention.
-            let bad_grant = ready.clone().err().map(|error| (error, now + remote.io_timeout * 2));
-            remote.lines.change(&bid.key, |line, _| line.evidence.bad_grant = bad_grant);
+            remote.lines.change(&bid.key, |line, _| line.evidence.bad_grant = bad_grant.clone());
         }
         match ready {
-            Ok(Some(until)) => Ok(Some(Grant { claim, until: Some(until), has_waited: true })),
+            Ok(Some(until)) => {
+                Ok(Turn::Granted(Grant { claim, until: Some(until), has_waited: true }))
+            }
             Err(error) if error.kind() != ErrorKind::Unavailable => Err(error),
-            _ => Ok(None),
+            _ => Ok(Turn::Useless(bad_grant)),
         }
     }
 

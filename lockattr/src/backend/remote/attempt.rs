@@ -40,7 +40,6 @@ pub(super) struct Bidder {
     pub(super) remote: Arc<Remote>,
     pub(super) bid: Bid,
     pub(super) evidence: Evidence,
-    pub(super) has_joined: bool,
     started: Instant,
     /// The requests with the bid's token that have failed, but may have run.
     doubt: Option<Receipt>,
@@ -55,7 +54,6 @@ impl Bidder {
             remote,
             bid,
             evidence: Evidence::default(),
-            has_joined: false,
             started,
             doubt: None,
             in_flight: None,

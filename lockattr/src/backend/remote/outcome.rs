@@ -65,6 +65,7 @@ impl Evidence {
             self.last = other.last.clone();
         }
         self.holder = self.holder.take().or_else(|| other.holder.clone());
+        self.bad_grant = self.bad_grant.take().or_else(|| other.bad_grant.clone());
     }
 
     /// Takes over what a call's line has learnt, unless that is nothing.

@@ -173,13 +173,17 @@ impl Line {
         &mut self,
         position: Position,
         bid: &Bid,
-        seen: &Evidence,
+        seen: &mut Evidence,
         now: Instant,
     ) -> Result<()> {
         if !self.is_contended() {
             self.evidence.forget();
         }
         self.evidence.merge(seen);
+        if matches!((&seen.last, &self.evidence.last), (Heard::Nothing, Heard::Held)) {
+            // The line may have ended by the time that this call gives up.
+            seen.hear(Heard::Held);
+        }
         self.pace.add_caller(bid.retry, self.callers.is_empty(), now);
         if let Some(ticket) = &mut self.ticket {
             let is_before_barrier = ticket.barrier.is_none_or(|at| position.arrived < at);

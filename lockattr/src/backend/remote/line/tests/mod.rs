@@ -79,7 +79,7 @@ impl Rig {
         let mut bid = self.bid();
         set(&mut bid);
         let position = Position::new(bid.arrived);
-        self.line.join(position, &bid, &Evidence::default(), self.now).unwrap();
+        self.line.join(position, &bid, &mut Evidence::default(), self.now).unwrap();
         self.now += ms(1);
         position
     }
