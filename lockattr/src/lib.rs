@@ -1,3 +1,6 @@
+// The simulator builds this source too, and has none of what its tests need. This comes first, to cover the example below.
+#![cfg(not(all(lockattr_simulated, any(test, doctest))))]
+
 //! Distributed locks on Redis or PostgreSQL through one attribute.
 //!
 //! ```
@@ -27,8 +30,6 @@
 //! features `cluster`, `sentinel`, `tls`, `postgres`, `testing`, `metrics` (for that crate's 0.25) and `metrics-0-24` are
 //! off by default.
 
-// The simulator builds this source too, and has none of what its tests need.
-#![cfg(not(all(lockattr_simulated, any(test, doctest))))]
 #![cfg_attr(docsrs, feature(doc_cfg))]
 #![warn(missing_docs)]
 #![cfg_attr(not(test), warn(clippy::expect_used, clippy::panic, clippy::unwrap_used))]

@@ -35,10 +35,11 @@ impl Workers {
 macro_rules! join {
     ($client:expr, $workers:expr) => {{
         let ((stop, stopped), workers) = (oneshot::channel::<()>(), $workers.clone());
-        let run = tokio::spawn($client.shards("k", SHARDS as u32).run(stopped.map(drop), move |duty| {
-            let workers = workers.clone();
-            async move { workers.work(duty.shard(), duty.asked_to_leave()).await }
-        }));
+        let run =
+            tokio::spawn($client.shards("k", SHARDS as u32).run(stopped.map(drop), move |duty| {
+                let workers = workers.clone();
+                async move { workers.work(duty.shard(), duty.asked_to_leave()).await }
+            }));
         async move {
             drop(stop);
             run.await.unwrap().unwrap();

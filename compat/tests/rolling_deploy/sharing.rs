@@ -43,29 +43,28 @@ async fn writers_exclude_each_other_and_fences_rise() {
 
 #[tokio::test(flavor = "multi_thread")]
 async fn on_postgres_there_is_one_queue_whoever_leaves_it() {
-        let (deployment, sides) = deploy(Topology::Postgres).await;
-        let (client, order) = (new_client(&deployment), Arc::new(Mutex::new(Vec::new())));
-        let (first, mut tasks) = (take(&sides[0], Kind::Write).await, Vec::new());
-        for number in 0..40 {
-            let (taking, order) =
-                (sides[number / 2 % 2](Kind::Write, Duration::MAX), order.clone());
-            tasks.push(tokio::spawn(async move {
-                let held = taking.await.unwrap();
-                order.lock().unwrap().push(number);
-                held.release.await;
-            }));
-            has_waiters(&client, "k:0", number + 1).await;
-        }
-        tasks.iter().step_by(5).for_each(|task| task.abort());
-        has_waiters(&client, "k:0", 32).await;
-        first.release.await;
-        soon(join_all(tasks)).await;
-        // An old waiter takes the end of the queue, and so may pass a new caller that has no ticket yet.
-        let order = order.lock().unwrap().clone();
-        let of_side = |side| order.iter().filter(move |number| *number / 2 % 2 == side);
-        assert!(order.len() == 32 && of_side(0).is_sorted() && of_side(1).is_sorted(), "{order:?}");
-        assert_eq!(order[..2], [1, 2]);
-        leaves_nothing(&deployment).await;
+    let (deployment, sides) = deploy(Topology::Postgres).await;
+    let (client, order) = (new_client(&deployment), Arc::new(Mutex::new(Vec::new())));
+    let (first, mut tasks) = (take(&sides[0], Kind::Write).await, Vec::new());
+    for number in 0..40 {
+        let (taking, order) = (sides[number / 2 % 2](Kind::Write, Duration::MAX), order.clone());
+        tasks.push(tokio::spawn(async move {
+            let held = taking.await.unwrap();
+            order.lock().unwrap().push(number);
+            held.release.await;
+        }));
+        has_waiters(&client, "k:0", number + 1).await;
+    }
+    tasks.iter().step_by(5).for_each(|task| task.abort());
+    has_waiters(&client, "k:0", 32).await;
+    first.release.await;
+    soon(join_all(tasks)).await;
+    // An old waiter takes the end of the queue, and so may pass a new caller that has no ticket yet.
+    let order = order.lock().unwrap().clone();
+    let of_side = |side| order.iter().filter(move |number| *number / 2 % 2 == side);
+    assert!(order.len() == 32 && of_side(0).is_sorted() && of_side(1).is_sorted(), "{order:?}");
+    assert_eq!(order[..2], [1, 2]);
+    leaves_nothing(&deployment).await;
 }
 
 #[tokio::test(flavor = "multi_thread")]
@@ -84,29 +83,29 @@ async fn on_redis_even_readers_take_turns() {
 
 #[tokio::test(flavor = "multi_thread")]
 async fn on_postgres_readers_and_permits_are_counted_together() {
-        let (deployment, sides) = deploy(Topology::Postgres).await;
-        for (kind, next) in [(Kind::Read, Kind::Write), (Kind::Permits(100), Kind::Permits(100))] {
-            let mut holders = Vec::new();
-            for number in 0..100 {
-                holders.push(take(&sides[usize::from(number % 7 > 0)], kind).await);
-            }
-            for side in &sides {
-                assert!(side(next, Duration::ZERO).await.is_none());
-            }
-            let (client, left) = (new_client(&deployment), AtomicU32::new(100));
-            let waiter = async |side| {
-                let held = take(side, next).await;
-                assert!(left.load(SeqCst) < if let Kind::Read = kind { 1 } else { 100 });
-                held.release.await;
-            };
-            let releasing = async {
-                has_waiters(&client, "k:0", 2).await;
-                for held in holders {
-                    left.fetch_sub(1, SeqCst);
-                    held.release.await;
-                }
-            };
-            tokio::join!(waiter(&sides[0]), waiter(&sides[1]), releasing);
-            leaves_nothing(&deployment).await;
+    let (deployment, sides) = deploy(Topology::Postgres).await;
+    for (kind, next) in [(Kind::Read, Kind::Write), (Kind::Permits(100), Kind::Permits(100))] {
+        let mut holders = Vec::new();
+        for number in 0..100 {
+            holders.push(take(&sides[usize::from(number % 7 > 0)], kind).await);
         }
+        for side in &sides {
+            assert!(side(next, Duration::ZERO).await.is_none());
+        }
+        let (client, left) = (new_client(&deployment), AtomicU32::new(100));
+        let waiter = async |side| {
+            let held = take(side, next).await;
+            assert!(left.load(SeqCst) < if let Kind::Read = kind { 1 } else { 100 });
+            held.release.await;
+        };
+        let releasing = async {
+            has_waiters(&client, "k:0", 2).await;
+            for held in holders {
+                left.fetch_sub(1, SeqCst);
+                held.release.await;
+            }
+        };
+        tokio::join!(waiter(&sides[0]), waiter(&sides[1]), releasing);
+        leaves_nothing(&deployment).await;
+    }
 }

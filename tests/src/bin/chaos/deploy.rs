@@ -144,8 +144,9 @@ fn deploy(topology: Topology) -> Result<()> {
         fleet.start();
         slowest = slowest.max(fleet.settle());
         let mut old = fleet.members.remove(0);
-        due += SHARDS / (MEMBERS + 1)
-            + fleet.read().workers.values().filter(|id| **id == old.id()).count();
+        // The newcomer's share may be rounded either way.
+        let movers = [old.id(), fleet.members[MEMBERS - 1].id()];
+        due += fleet.read().workers.values().filter(|id| movers.contains(id)).count();
         old.terminate();
         slowest = slowest.max(fleet.settle());
         ensure!(old.wait().success(), "a member failed on {topology:?}");
