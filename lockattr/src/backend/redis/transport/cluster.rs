@@ -168,6 +168,19 @@ impl Cluster {
         Some((maps.into_iter().flatten().collect(), primaries.len()))
     }
 
+    /// Dials every primary before the first key is routed. An earlier release may have used only one.
+    async fn look_for_earlier_release(&self, shards: &[Shard]) {
+        if self.context.earlier_scripts.is_empty() || !locked(&self.view).ranges.is_empty() {
+            return;
+        }
+        let node = |shard: &Shard| {
+            (shard.primary.clone(), locked(&self.view).node(shard.primary.clone(), &self.context))
+        };
+        let primaries: BTreeMap<_, _> = shards.iter().map(node).collect();
+        let dials: FuturesUnordered<_> = primaries.values().map(|node| self.ask(node)).collect();
+        dials.take_until(sleep(REFRESH[1])).count().await;
+    }
+
     async fn refresh(&self) {
         let nodes: Vec<Arc<Node>> = locked(&self.view).nodes.values().cloned().collect();
         let Some(first) = nodes.get(env::random() as usize % nodes.len().max(1)) else { return };
@@ -177,6 +190,9 @@ impl Cluster {
                 .await
                 .map(|(shards, _)| shards),
         };
+        if let Ok(shards) = &shards {
+            self.look_for_earlier_release(shards).await;
+        }
         let opinions = match &shards {
             Ok(shards) => self.second_opinions(shards).await,
             Err(_) => None,

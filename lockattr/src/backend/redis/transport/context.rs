@@ -1,12 +1,16 @@
 //! The settings and findings that all the servers of one deployment share.
 
-use std::sync::Arc;
+use std::collections::BTreeSet;
 use std::sync::atomic::AtomicBool;
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
+use super::request::Purpose;
 #[cfg(feature = "__rustls")]
 use crate::backend::tls::Tls;
 use crate::backend::{Credentials, Provider};
+use crate::types::error::LockError;
+use crate::types::locked;
 
 /// How many replicas must have a write.
 #[derive(Clone, Copy, PartialEq)]
@@ -54,4 +58,20 @@ pub(super) struct Context {
     pub(super) allows_eviction: bool,
     /// The hashes of scripts whose presence shows processes that lock under another default prefix.
     pub(super) earlier_scripts: &'static [&'static str],
+    /// The servers that knew one when they were last dialled. One is enough, since a prefix moves a key to another shard.
+    pub(super) used_by_earlier: Mutex<BTreeSet<String>>,
+}
+
+impl Context {
+    /// Why a request with this purpose must not be sent to any of its servers.
+    pub(super) fn objection(&self, purpose: Purpose) -> Option<LockError> {
+        let is_refused =
+            !matches!(purpose, Purpose::Upkeep) && !locked(&self.used_by_earlier).is_empty();
+        is_refused.then(|| {
+            LockError::config(
+                "an earlier release of lockattr has used this server, and its default prefix was empty: \
+                 add `?prefix=` to the URL to share locks with such processes, or `?prefix=lock:` if none is left",
+            )
+        })
+    }
 }

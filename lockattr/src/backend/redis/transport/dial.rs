@@ -174,6 +174,9 @@ async fn open(server: &Server) -> RedisResult<Box<dyn Stream>> {
     }
 }
 
+/// So many keys are likely to reach each shard behind a proxy that has up to ten.
+const PROXY_PROBES: usize = 48;
+
 impl Connection {
     /// Sends the `set_up` commands, selects the database, and reads the server's health, all at once.
     async fn prepare(mut self, server: &Server, mut set_up: redis::Pipeline) -> RedisResult<Self> {
@@ -183,11 +186,18 @@ impl Connection {
         }
         let may_be_proxy = context.is_single && self.dialect == Dialect::Terse;
         let mut all = set_up.clone();
-        for hash in context.earlier_scripts {
+        let name = server.name.to_string();
+        let is_known = locked(&server.health).is_known;
+        let is_clean = is_known && !locked(&context.used_by_earlier).contains(&name);
+        let routes = if may_be_proxy && !is_clean { PROXY_PROBES } else { 1 };
+        for number in 0..routes {
             // It changes nothing. A proxy needs a key to route by, and a cluster's node may not own it.
-            let keys: &[&str] = if may_be_proxy { &["lock:lockattr:ping"] } else { &[] };
-            all.cmd("EVALSHA").arg(hash).arg(keys.len()).arg(keys).arg("is_lock");
+            let key = may_be_proxy.then(|| format!("lock:{number}:lockattr:ping"));
+            for hash in context.earlier_scripts {
+                all.cmd("EVALSHA").arg(hash).arg(key.iter().len()).arg(&key).arg("is_lock");
+            }
         }
+        let probes = all.len() - set_up.len();
         if context.stores_locks && !may_be_proxy {
             all.cmd("INFO");
         }
@@ -204,11 +214,16 @@ impl Connection {
             return Err(io::Error::other("it gave a reply of an unexpected shape").into());
         }
         replies.by_ref().take(set_up.len()).try_for_each(check_set_up)?;
-        let scripts: Vec<_> = replies.by_ref().take(context.earlier_scripts.len()).collect();
+        let scripts: Vec<_> = replies.by_ref().take(probes).collect();
         let info = replies.next().map(info).transpose()?.flatten();
 
+        if scripts.iter().any(has_run) {
+            locked(&context.used_by_earlier).insert(name);
+        } else {
+            locked(&context.used_by_earlier).remove(&name);
+        }
         let mut health = locked(&server.health);
-        health.has_earlier_release = scripts.iter().any(has_run);
+        health.is_known = true;
         let has_restarted = health.read(
             info.as_deref().unwrap_or_default(),
             context.allows_eviction,

@@ -29,8 +29,8 @@ pub(super) struct Health {
     paused_until: Option<Instant>,
     /// The policy by which it evicts keys, if it does and the user has not accepted that.
     eviction: Option<String>,
-    /// An earlier release has used it, and the user has not chosen a prefix.
-    pub(super) has_earlier_release: bool,
+    /// A connection to it has been prepared before.
+    pub(super) is_known: bool,
     /// How many replicas are connected, and when that was read.
     pub(super) replicas: usize,
     counted: Option<Instant>,
@@ -82,10 +82,6 @@ impl Health {
     pub(super) fn objection(&self, purpose: Purpose, now: Instant) -> Option<LockError> {
         match (purpose, &self.eviction) {
             (Purpose::Upkeep, _) => None,
-            _ if self.has_earlier_release => Some(LockError::config(
-                "an earlier release of lockattr has used this server, and its default prefix was empty: \
-                 add `?prefix=` to the URL to share locks with such processes, or `?prefix=lock:` if none is left",
-            )),
             (Purpose::Inspection, _) => None,
             (Purpose::Grant, Some(policy)) => Some(LockError::config(format!(
                 "the server evicts keys when it is full ({policy}), and a lock that is evicted has two holders: \
