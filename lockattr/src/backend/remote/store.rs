@@ -125,6 +125,7 @@ pub(crate) struct Holding {
     pub(crate) key: Key,
     pub(crate) token: Token,
     /// It took the key alone and free, so most likely nothing else is stored there.
+    #[cfg_attr(not(feature = "postgres"), expect(dead_code))]
     pub(crate) is_alone: bool,
 }
 
