@@ -10,7 +10,8 @@ use tokio::time::{Instant, sleep};
 const STORES: [Topology; 2] = [Topology::Single, Topology::Postgres];
 
 async fn is_served(lock: Lock) -> bool {
-    lock.run(sleep(ms(50))).await.is_ok()
+    // A `sleep` counts from when it is made, so the body must make it.
+    lock.run(async { sleep(ms(50)).await }).await.is_ok()
 }
 
 /// The share of the calls that are served, of those that start once the queue has filled.
