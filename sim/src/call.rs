@@ -243,6 +243,8 @@ impl Call {
             releases_in_background: one_in(random, 16),
             work: if one_in(random, 25 * rarity) {
                 ms(random.u64(..3000))
+            } else if scenario.is_robbed && one_in(random, 6) {
+                ms(random.u64(25..70))
             } else {
                 ms(random.u64(..3))
             },

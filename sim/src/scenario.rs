@@ -96,6 +96,8 @@ pub struct Scenario {
     pub is_read_mostly: bool,
     /// Nearly all calls have the same `ttl`, so that they can hand a key over.
     pub has_one_ttl: bool,
+    /// Its one key is removed again and again, and some turns outlast their confirmation.
+    pub is_robbed: bool,
     /// The most that a message takes, one way.
     pub latency: Duration,
     /// How far the servers' clocks are off the clients' rate, at most.
@@ -203,6 +205,7 @@ impl Scenario {
         let scenario = Self {
             seed,
             has_one_ttl: is_robbed || seed % 4 == 2,
+            is_robbed,
             has_stall: false,
             has_roles: seed % 3 == 2 && rush.is_none(),
             topology,

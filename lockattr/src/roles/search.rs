@@ -11,7 +11,7 @@ use std::time::Duration;
 use futures_util::future::{AbortHandle, Abortable, BoxFuture, Fuse, FusedFuture, abortable};
 use futures_util::stream::{self, FuturesUnordered};
 use futures_util::{FutureExt, StreamExt, TryFutureExt, TryStreamExt};
-use tokio::time::{Instant, sleep_until};
+use tokio::time::Instant;
 
 use super::Role;
 use super::persist::Persistence;
@@ -19,7 +19,7 @@ use super::shares::Shares;
 use crate::api::Guard;
 use crate::env;
 use crate::types::error::Result;
-use crate::types::time::doubled;
+use crate::types::time::{doubled, timeout_at};
 
 /// The pause between surveys doubles from the first to the second, or to the third for each shard if that is longer.
 const FIRST_PAUSE: Duration = Duration::from_millis(200);
@@ -130,17 +130,11 @@ impl<'a> Search<'a> {
     /// It is safe to cancel.
     pub(super) async fn next(&mut self) -> Result<Event> {
         loop {
-            let due = async {
-                match self.next_survey {
-                    Some(due) => sleep_until(due).await,
-                    None => pending().await,
-                }
-            };
             let bid = tokio::select! {
                 biased;
                 Some(bid) = self.bids.next() => bid,
                 holders = &mut self.survey => return holders.map(Event::Surveyed),
-                () = due => return Ok(Event::Due),
+                _ = timeout_at(self.next_survey, pending::<()>()) => return Ok(Event::Due),
             };
             if let Ok(won) = bid {
                 let (shard, guard) = won?;

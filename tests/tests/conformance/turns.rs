@@ -66,7 +66,13 @@ pub async fn no_turn_gives_ok_after_its_key_was_removed(Pair { a, b }: Pair) {
         }
         rival.lock().await.is_some()
     };
-    let call = |number| a.lock("k").wait(ms(1500)).finish_on_loss().run(body(number));
+    let call = async |number| {
+        let outcome = a.lock("k").wait_forever().finish_on_loss().run(body(number)).await;
+        if number == 5 {
+            rival.lock().await.take();
+        }
+        outcome
+    };
     let outcomes = join_all((0..20).map(call)).await;
     assert!(is_removed.load(SeqCst));
     assert_eq!(outcomes[5].as_ref().unwrap_err().kind(), ErrorKind::Lost);

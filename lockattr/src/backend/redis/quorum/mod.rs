@@ -70,9 +70,9 @@ impl Quorum {
         })
     }
 
-    /// On one server that is answering, since each would wake every waiter.
+    /// Each server announces after its own release, so whichever refused a waiter also wakes it.
     fn announce(&self, key: &str) {
-        self.servers[self.counter.a_prompt_server()].announce(key);
+        self.servers.iter().for_each(|server| server.announce(key));
     }
 
     /// Keeps the token if it has won, and undoes it if not.
@@ -249,11 +249,7 @@ impl Store for Quorum {
                 batch.asks.iter().zip(&answers).filter(|(_, answer)| **answer == Answer::Refused);
             let undone: Vec<_> = refused.map(|(ask, _)| &*ask.token.text).collect();
             let summary = summary(&votes, &undone);
-            // A minority's yes may be the start of a release, whose wake-up has come and gone.
-            let is_partly_free =
-                votes.answers().any(|report| report.answers.contains(&Answer::Granted));
-            let is_contested = (summary.held != Held::Surely || is_partly_free)
-                && answers.contains(&Answer::Refused);
+            let is_contested = summary.held != Held::Surely && answers.contains(&Answer::Refused);
             let held = if answers.contains(&Answer::Granted) { Held::Surely } else { summary.held };
             Ok(Report { were_held, answers, is_contested, held, ..summary })
         });

@@ -1,7 +1,6 @@
 //! Collects the servers' answers to one request, for no longer than they matter.
 
 use std::sync::Mutex;
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::time::Duration;
 
 use futures_util::FutureExt;
@@ -34,17 +33,11 @@ pub(super) enum Enough {
 pub(super) struct VoteCounter {
     /// For each server, until when it counts as lagging.
     lagging: Mutex<Vec<Option<Instant>>>,
-    last_to_answer: AtomicUsize,
 }
 
 impl VoteCounter {
     pub(super) fn new(servers: usize) -> Self {
-        Self { lagging: Mutex::new(vec![None; servers]), last_to_answer: AtomicUsize::new(0) }
-    }
-
-    /// The slowest that answered in time, so that what it announces has mostly reached the others.
-    pub(super) fn a_prompt_server(&self) -> usize {
-        self.last_to_answer.load(Relaxed)
+        Self { lagging: Mutex::new(vec![None; servers]) }
     }
 
     /// It also stops once too many have failed.
@@ -58,9 +51,6 @@ impl VoteCounter {
         let mut open: FuturesUnordered<_> = replies.into_iter().enumerate().map(numbered).collect();
         let mut deadline = None;
         while let Some(Some((server, vote))) = timeout_at(deadline, open.next()).await {
-            if vote.is_ok() {
-                self.last_to_answer.store(server, Relaxed);
-            }
             votes.0[server] = Some(vote);
             let now = Instant::now();
             let mut lagging = locked(&self.lagging);
