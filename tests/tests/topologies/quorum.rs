@@ -41,6 +41,33 @@ async fn a_frozen_or_dead_minority_is_never_waited_for() {
     );
 }
 
+/// The waiter cannot hear the server that answers the holder last, nor then any one other.
+#[tokio::test]
+async fn a_release_wakes_a_waiter_through_any_majority() {
+    let servers = [(); 3].map(|()| Server::start());
+    let links = || servers.each_ref().map(|server| Proxy::to(server.port));
+    let client = |links: &[Proxy; 3]| Client::quorum(links.iter().map(Proxy::url)).unwrap();
+    for unheard in 0..3 {
+        let (holder_links, waiter_links) = (links(), links());
+        waiter_links[unheard].set_silent(true);
+        let (a, b) = (client(&holder_links), client(&waiter_links));
+        let guard = a.lock("k").acquire().await.unwrap();
+        eventually!("all three have it", servers.iter().all(|it| it.get("lock:k").is_some()));
+        holder_links[unheard].set_delay(ms(5));
+        guard.extend(ms(60_000)).await.unwrap();
+
+        let waiter = tokio::spawn(b.lock("k").retry(ms(3_600_000)).wait_forever().run(async {}));
+        let is_subscribed = |server: &&Server| {
+            !server.query::<Vec<String>>(&["PUBSUB", "CHANNELS", "*freed*"]).is_empty()
+        };
+        eventually!("it has been refused", servers.iter().filter(is_subscribed).count() == 2);
+        guard.release().await.unwrap();
+        soon(waiter).await.unwrap().unwrap();
+        drop((a, b, holder_links, waiter_links));
+        eventually!("it has left", servers.iter().filter(is_subscribed).count() == 0);
+    }
+}
+
 #[tokio::test]
 async fn a_split_vote_is_busy_and_is_undone() {
     let servers = [(); 3].map(|()| Server::start());

@@ -133,6 +133,8 @@ impl Caller {
                 }
                 None => tally.unanswered += 1,
                 Some((409, text)) if text.ends_with("busy") => tally.busy += 1,
+                // A body that lost its lock leaves its other account in the lock delay.
+                Some((429, _)) => tally.busy += 1,
                 Some((409, _)) => tally.stale += 1,
                 Some((503, _)) => tally.unavailable += 1,
                 Some((_, text)) => bail!("{transfer:?} got {text}"),
