@@ -3,9 +3,11 @@
 use std::time::Instant;
 
 use anyhow::Result;
+use futures_util::FutureExt;
 use futures_util::future::{join_all, try_join_all};
 use lockattr_tests::{Crew, Deployment, Topology, ms};
-use tokio::time::sleep;
+use tokio::sync::oneshot;
+use tokio::time::{sleep, timeout};
 
 use crate::stress::cpu_during;
 
@@ -29,6 +31,7 @@ pub async fn report() -> Result<()> {
     for topology in STORES {
         watches(&Deployment::start(topology)).await?;
     }
+    returning(&Deployment::start(Topology::Single)).await;
     Ok(())
 }
 
@@ -56,6 +59,38 @@ async fn shards(deployment: &Deployment) {
         );
     }
     join_all(members.into_iter().map(|member| member.stop())).await;
+}
+
+/// The work on each shard returns by itself, and one of ten members leaves.
+async fn returning(deployment: &Deployment) {
+    const SHARDS: u32 = 10_000;
+    let crew = Crew::default();
+    let join = |member| {
+        let ((stop, stopped), crew) = (oneshot::channel::<()>(), crew.clone());
+        let work = move |duty| {
+            timeout(ms(fastrand::u64(15_000..45_000)), crew.clone().work(member, duty)).map(drop)
+        };
+        (stop, tokio::spawn(deployment.client("").shards("k", SHARDS).run(stopped.map(drop), work)))
+    };
+    let mut members: Vec<_> = (0..10).map(join).collect();
+    sleep(ms(25_000)).await;
+    let fewest_working = async |seconds: u32| {
+        let mut fewest = usize::MAX;
+        for _ in 0..seconds * 50 {
+            fewest = fewest.min(crew.shares().values().sum());
+            sleep(ms(20)).await;
+        }
+        fewest
+    };
+    println!(
+        "\n| Of {SHARDS} shards whose work returns every 15 to 45 s | The fewest with a worker |"
+    );
+    println!("|---|--:|");
+    println!("| With ten members | {} |", fewest_working(5).await);
+    members.pop();
+    println!("| In the 3 s after one is stopped | {} |", fewest_working(3).await);
+    println!("| In the next 10 s | {} |", fewest_working(10).await);
+    join_all(members.into_iter().map(|(_, task)| task).collect::<Vec<_>>()).await;
 }
 
 async fn watches(deployment: &Deployment) -> Result<()> {

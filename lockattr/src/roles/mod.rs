@@ -5,11 +5,12 @@
 //! by one rule: **no shard goes without a worker while a healthy member could take it.** Balance comes second.
 //!
 //! 1. `roster`: each member holds a read lock on `KEY:roster`, for as long as its own task keeps extending it.
-//!    Its label says how many shards have failed there, and whether it is asking others for any.
+//!    Its label says how many shards have failed there, and whether it is asking others for any. `liveness` tells
+//!    the living from the entries that the dead have left.
 //! 2. `shares`: from the roster each works out its quota. The quotas add up to all shards at least, so for
 //!    any shard without a worker, some member is short.
 //! 3. `search`: a member that is short finds the shards that are free or about to be, and queues for them.
-//!    After a death it counts on no newcomer for that, since those may be ghosts already.
+//!    After a death it counts on no newcomer for that, since those may be dead already.
 //! 4. `shards`: a member over its quota asks some work to leave, but only while another is alive and asking.
 //! 5. `failures`: a member whose work fails passes that much of its quota to the others, and tries again later.
 //!
@@ -18,6 +19,7 @@
 mod campaign;
 mod duty;
 mod failures;
+mod liveness;
 mod persist;
 mod roster;
 mod run;

@@ -1,10 +1,8 @@
-//! Who the members are, and which of them are alive.
+//! Shows this member on the roster, and reads who else is there.
 //!
 //! A member's entry is a read lock that its own task extends, so one that has crashed or hangs drops out within
-//! seconds. Until then it still seems to be there. So a member that decides how many shards to give up counts only
-//! those who have extended their entries since the last one joined.
+//! seconds. A member that decides how many shards to give up counts only those that `liveness` has seen alive.
 
-use std::collections::BTreeMap;
 use std::convert::Infallible;
 use std::ops::Range;
 use std::time::Duration;
@@ -13,6 +11,7 @@ use tokio::sync::watch;
 use tokio::time::{Instant, sleep};
 
 use super::Role;
+use super::liveness::Liveness;
 use super::persist::Persistence;
 use super::shares::{Card, Member, Shares, quotas};
 use crate::api::Guard;
@@ -35,27 +34,16 @@ const QUICKEST: Duration = Duration::from_millis(100);
 /// Reads are quick for this long after a change. An asker that gets nothing then costs little.
 const QUICK_FOR: Duration = Duration::from_secs(3);
 
-/// An expiry that has moved by less may only show that two clocks differ in rate.
-const DRIFT: Duration = Duration::from_millis(50);
-
 /// What the roster tells the rest of a member.
 #[derive(Clone, Default)]
 pub(super) struct View {
     pub(super) shares: Shares,
-    /// Its quota without the newcomers, who may be the lives of a member that keeps crashing.
+    /// Its quota without the newcomers, who may be entries left by a member that keeps crashing.
     pub(super) cover: usize,
     /// How many members it has seen die.
     pub(super) deaths: usize,
     /// How many shards it may keep, if a member that is alive asks for some now.
     pub(super) keep: Option<usize>,
-}
-
-/// What is known of whether one member is alive.
-struct Pulse {
-    /// The latest at which its entry ends, unless it is extended.
-    ends_by: Instant,
-    /// When it was last seen extended, if that was since the last member joined.
-    beat: Option<Instant>,
 }
 
 pub(super) struct Roster<'a> {
@@ -64,11 +52,7 @@ pub(super) struct Roster<'a> {
     key: String,
     /// Its own, with the card that it shows and when it was last extended.
     entry: Option<(Guard, Card, Instant)>,
-    /// By the members' numbers.
-    pulses: BTreeMap<u32, Pulse>,
-    /// Each with the time that its entry must outlast, which takes an extension a whole `ttl` after it joined.
-    newcomers: BTreeMap<u32, Instant>,
-    deaths: usize,
+    liveness: Liveness,
     /// The cards of the last read, and when they last differed from those before.
     cards: Vec<Card>,
     changed: Instant,
@@ -83,9 +67,7 @@ impl<'a> Roster<'a> {
             persistence,
             key: format!("{}:roster", role.key),
             entry: None,
-            pulses: BTreeMap::new(),
-            newcomers: BTreeMap::new(),
-            deaths: 0,
+            liveness: Liveness::default(),
             cards: Vec::new(),
             changed: Instant::now(),
             disputed: None,
@@ -102,8 +84,7 @@ impl<'a> Roster<'a> {
             let own = *card.borrow_and_update();
             self.show(own).await?;
             let (members, read) = self.read(own.count).await?;
-            self.note_comings_and_goings(&members, read.start);
-            self.take_pulses(&members, read);
+            self.observe(&members, read);
             match Shares::new(&members, own.number) {
                 Some(shares) => drop(views.send_replace(self.view(shares, own.number))),
                 None => self.entry = None,
@@ -156,11 +137,11 @@ impl<'a> Roster<'a> {
     /// Extends the entry, or makes a new one. The old one stays until then, so that the member is never missed.
     async fn show(&mut self, card: Card) -> Result<()> {
         let (ttl, now) = (self.ttl(card.is_asking), Instant::now());
-        let beats_every = if self.is_anyone_asking() { Duration::ZERO } else { ttl / 3 };
+        let extends_every = if self.is_anyone_asking() { Duration::ZERO } else { ttl / 3 };
         if let Some((entry, shown, extended)) = &mut self.entry
             && *shown == card
         {
-            if now >= *extended + beats_every && entry.extend(ttl).await.is_ok() {
+            if now >= *extended + extends_every && entry.extend(ttl).await.is_ok() {
                 *extended = now;
             }
             if entry.is_held() {
@@ -187,40 +168,9 @@ impl<'a> Roster<'a> {
         Ok((members, began..Instant::now()))
     }
 
-    fn note_comings_and_goings(&mut self, members: &[Member], now: Instant) {
-        let present: BTreeMap<_, _> =
-            members.iter().map(|it| (it.card.number, it.time_left)).collect();
-        // The entry of a member that leaves is released with most of its time left.
-        let has_expired = |pulse: &Pulse| pulse.ends_by < now + self.ttl(true) / 4;
-        let gone = self.pulses.iter().filter(|(number, _)| !present.contains_key(number));
-        self.deaths += gone.filter(|(_, pulse)| has_expired(pulse)).count();
-        if !self.pulses.is_empty() {
-            let proven_at = now + self.ttl(false) * 2;
-            let joined = present.keys().filter(|number| !self.pulses.contains_key(number));
-            self.newcomers.extend(joined.map(|number| (*number, proven_at)));
-        }
-        self.newcomers.retain(|number, proven_at| {
-            present.get(number).is_some_and(|left| now + *left < *proven_at)
-        });
-    }
-
-    fn take_pulses(&mut self, members: &[Member], read: Range<Instant>) {
+    fn observe(&mut self, members: &[Member], read: Range<Instant>) {
+        self.liveness.observe(members, read.clone(), self.ttl(true)..self.ttl(false));
         let cards: Vec<_> = members.iter().map(|member| member.card).collect();
-        if cards.iter().any(|card| !self.pulses.contains_key(&card.number)) {
-            self.pulses.clear();
-        }
-        let pulse = |member: &Member| {
-            let ends_by = read.end + member.time_left;
-            let pulse = match self.pulses.get(&member.card.number) {
-                None => Pulse { ends_by, beat: None },
-                Some(last) if read.start + member.time_left > last.ends_by + DRIFT => {
-                    Pulse { ends_by, beat: Some(read.end) }
-                }
-                Some(last) => Pulse { ends_by: ends_by.min(last.ends_by), beat: last.beat },
-            };
-            (member.card.number, pulse)
-        };
-        self.pulses = members.iter().map(pulse).collect();
         if cards != self.cards {
             self.changed = read.end;
         }
@@ -228,20 +178,25 @@ impl<'a> Roster<'a> {
     }
 
     fn view(&self, shares: Shares, own: u32) -> View {
-        let cover = self.quota_among(own, |card| !self.newcomers.contains_key(&card.number));
-        View { cover: cover.max(shares.own), deaths: self.deaths, keep: self.keep(own), shares }
+        let cover = self.quota_among(own, |card| !self.liveness.is_newcomer(card.number));
+        View {
+            cover: cover.max(shares.own),
+            deaths: self.liveness.deaths,
+            keep: self.keep(own),
+            shares,
+        }
     }
 
     /// Its quota among those who are known to be alive, if one of them has only just shown that it is asking.
     fn keep(&self, own: u32) -> Option<usize> {
-        let beat = |card: &Card| self.pulses.get(&card.number)?.beat;
+        let seen_alive = |card: &Card| self.liveness.last_seen_alive(card.number);
         let is_asking_now = |card: &Card| {
             card.is_asking
                 && card.number != own
-                && beat(card).is_some_and(|at| at.elapsed() < QUICKEST)
+                && seen_alive(card).is_some_and(|at| at.elapsed() < QUICKEST)
         };
         let is_wanted = self.cards.iter().any(is_asking_now);
-        is_wanted.then(|| self.quota_among(own, |card| beat(card).is_some()))
+        is_wanted.then(|| self.quota_among(own, |card| seen_alive(card).is_some()))
     }
 
     /// Its quota if it and the members that `counts` were alone.

@@ -1,6 +1,6 @@
 //! How many shards each member should have. It has no I/O.
 //!
-//! Members are ranked by a number that each draws for one role, and the odd shards go to the lowest. So the odd shards
+//! Members are ranked by a number that each draws for one role, and the spare shards go to the lowest. So the spare shards
 //! of many roles spread over the processes. A join raises no share, and a leave lowers none.
 
 use std::time::Duration;

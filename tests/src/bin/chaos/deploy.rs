@@ -154,7 +154,7 @@ fn deploy(topology: Topology) -> Result<()> {
         until("it has a successor", || fleet.read().workers.contains_key("leader"));
     }
     let mut gaps = fleet.read().gaps.split_off(before);
-    // A newcomer may draw an odd shard, and take it after the shares are already even.
+    // A newcomer may draw a spare shard, and take it after the shares are already even.
     let is_few = (due..=due + MEMBERS).contains(&gaps.len());
     ensure!(is_few, "{} roles moved on {topology:?}, and {due} had to", gaps.len());
     gaps.sort_unstable();

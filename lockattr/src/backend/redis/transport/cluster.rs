@@ -153,32 +153,27 @@ impl Cluster {
     /// If one node's map would lower a count of replicas, the maps of all the primaries that
     /// answer, and how many primaries there are.
     async fn second_opinions(&self, shards: &[Shard]) -> Option<(Vec<Vec<Shard>>, usize)> {
-        let (mut primaries, mut is_lower) = (BTreeMap::new(), false);
-        for shard in shards.iter().filter(|_| self.context.acks == Acks::Connected) {
-            let node = locked(&self.view).node(shard.primary.clone(), &self.context);
-            is_lower |=
-                shard.connected_replicas < node.expected_replicas().unwrap_or(shard.replicas.len());
-            primaries.insert(&shard.primary, node);
-        }
-        if !is_lower {
+        let is_lower = |shard: &Shard| {
+            let expected = self.primary_of(shard).expected_replicas();
+            shard.connected_replicas < expected.unwrap_or(shard.replicas.len())
+        };
+        if self.context.acks != Acks::Connected || !shards.iter().any(is_lower) {
             return None;
         }
-        let maps: FuturesUnordered<_> = primaries.values().map(|node| self.ask(node)).collect();
-        let maps: Vec<_> = maps.take_until(sleep(REFRESH[1])).collect().await;
-        Some((maps.into_iter().flatten().collect(), primaries.len()))
+        Some(self.ask_primaries(shards).await)
     }
 
-    /// Dials every primary before the first key is routed. An earlier release may have used only one.
-    async fn look_for_earlier_release(&self, shards: &[Shard]) {
-        if self.context.earlier_scripts.is_empty() || !locked(&self.view).ranges.is_empty() {
-            return;
-        }
-        let node = |shard: &Shard| {
-            (shard.primary.clone(), locked(&self.view).node(shard.primary.clone(), &self.context))
-        };
-        let primaries: BTreeMap<_, _> = shards.iter().map(node).collect();
-        let dials: FuturesUnordered<_> = primaries.values().map(|node| self.ask(node)).collect();
-        dials.take_until(sleep(REFRESH[1])).count().await;
+    /// The maps of those that answer in time, and how many primaries there are.
+    async fn ask_primaries(&self, shards: &[Shard]) -> (Vec<Vec<Shard>>, usize) {
+        let primaries: BTreeMap<_, _> =
+            shards.iter().map(|shard| (&shard.primary, self.primary_of(shard))).collect();
+        let maps: FuturesUnordered<_> = primaries.values().map(|node| self.ask(node)).collect();
+        let maps: Vec<_> = maps.take_until(sleep(REFRESH[1])).collect().await;
+        (maps.into_iter().flatten().collect(), primaries.len())
+    }
+
+    fn primary_of(&self, shard: &Shard) -> Arc<Node> {
+        locked(&self.view).node(shard.primary.clone(), &self.context)
     }
 
     async fn refresh(&self) {
@@ -190,8 +185,13 @@ impl Cluster {
                 .await
                 .map(|(shards, _)| shards),
         };
-        if let Ok(shards) = &shards {
-            self.look_for_earlier_release(shards).await;
+        let is_first = locked(&self.view).ranges.is_empty();
+        if let Ok(shards) = &shards
+            && is_first
+            && !self.context.earlier_scripts.is_empty()
+        {
+            // An earlier release may have used only one primary, so each is dialled before a key is routed.
+            self.ask_primaries(shards).await;
         }
         let opinions = match &shards {
             Ok(shards) => self.second_opinions(shards).await,
