@@ -15,8 +15,8 @@ for line in sys.stdin:
         try:
             lock.release()
             print("unlocked")
-        except redis.exceptions.LockNotOwnedError:
-            print("not owned")
+        except redis.exceptions.ResponseError as error:
+            print(str(error).split()[0])
     elif verb == "count":
         # Adds to "count" by a read and then a write, until "stop" is set.
         turns = 0

@@ -155,12 +155,16 @@ async fn redis_py() {
     assert_eq!(python.ask("try k"), "true");
     assert_eq!(kind(client.lock("k").wait(ms(300)).acquire().await), ErrorKind::Busy);
 
-    // Its lock expires, and its late release meets a key of ours with a queue.
+    // Its lock expires, and its late release meets a key of ours with a queue, which is no string.
     server.run(&["PEXPIRE", "k", "1"]);
     let guard = client.lock("k").acquire().await.unwrap();
     let waiter = tokio::spawn(client.lock("k").wait_forever().run(async {}));
     has_waiters(&client, "k", 1).await;
-    assert_eq!((python.ask("unlock k"), python.ask("try k")), ("not owned".into(), "false".into()));
+    assert_eq!((python.ask("unlock k"), python.ask("try k")), ("WRONGTYPE".into(), "false".into()));
+    assert_eq!(
+        client.inspect("k").await.unwrap().unwrap().holders()[0].token(),
+        Some(guard.token())
+    );
     guard.release().await.unwrap();
     waiter.await.unwrap().unwrap();
 
