@@ -3,7 +3,8 @@ use std::time::Duration;
 use futures_util::future::join_all;
 use lockattr::{Client, ErrorKind, Protocol};
 use lockattr_tests::{
-    Deployment, Proxy, Racy, Server, Topology, Trap, eventually, kind, ms, soon, unprefixed,
+    Deployment, PATIENCE, Proxy, Racy, Server, Topology, Trap, eventually, kind, ms, soon,
+    unprefixed,
 };
 
 #[tokio::test(flavor = "multi_thread")]
@@ -41,7 +42,7 @@ async fn a_frozen_or_dead_minority_is_never_waited_for() {
     );
 }
 
-/// The waiter cannot hear the server that answers the holder last, nor then any one other.
+/// Each server in turn is the one that the waiter cannot hear, and that answers the holder last.
 #[tokio::test]
 async fn a_release_wakes_a_waiter_through_any_majority() {
     let servers = [(); 3].map(|()| Server::start());
@@ -62,7 +63,8 @@ async fn a_release_wakes_a_waiter_through_any_majority() {
         };
         eventually!("it has been refused", servers.iter().filter(is_subscribed).count() == 2);
         guard.release().await.unwrap();
-        soon(waiter).await.unwrap().unwrap();
+        // Its connections are replaced a little after this, which would wake it too.
+        tokio::time::timeout(PATIENCE / 2, waiter).await.expect("not woken").unwrap().unwrap();
         drop((a, b, holder_links, waiter_links));
         eventually!("it has left", servers.iter().filter(is_subscribed).count() == 0);
     }
