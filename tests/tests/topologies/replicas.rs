@@ -54,3 +54,14 @@ async fn a_single_attempt_beside_an_unconfirmed_grant_is_busy() {
     assert_eq!(kind(client.lock("k").wait(ms(0)).acquire().await), ErrorKind::Busy);
     waiter.await.unwrap().unwrap();
 }
+
+/// Only a proxy hangs up on `HELLO` as a rule, and nothing is known of the replicas behind one.
+#[tokio::test(flavor = "multi_thread")]
+async fn a_connection_that_breaks_in_its_greeting_hides_no_replica() {
+    let primary = Server::start();
+    let (replica, proxy) = (primary.replica(), Proxy::to(primary.port));
+    proxy.set_trap("HELLO", Trap::DropReply);
+    let guard = proxy.client().lock("k").acquire().await.unwrap();
+    assert!(proxy.is_trap_sprung() && primary.calls("wait") > 0);
+    assert_eq!(replica.get("k").as_deref(), Some(guard.token()));
+}

@@ -10,8 +10,8 @@ use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 use redis::aio::{AsyncPushSender, MultiplexedConnection};
 use redis::{
-    AsyncConnectionConfig, ProtocolVersion, PushInfo, PushKind, RedisConnectionInfo, RedisError,
-    RedisResult, Value,
+    AsyncConnectionConfig, ProtocolVersion, PushInfo, PushKind, RedisConnectionInfo, RedisResult,
+    Value,
 };
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::time::Instant;
@@ -96,63 +96,78 @@ async fn connect(server: &Server, pushes: impl AsyncPushSender + Clone) -> Resul
 async fn log_in(
     server: &Server,
     credentials: Option<&Credentials>,
-    pushes: impl AsyncPushSender,
+    pushes: impl AsyncPushSender + Clone,
 ) -> Result<Connection> {
-    let explain = |error: RedisError| failure::from_connecting(&server.name, &error);
-    let config =
-        || AsyncConnectionConfig::new().set_connection_timeout(None).set_response_timeout(None);
-    let plain = || RedisConnectionInfo::default().set_skip_set_lib_name();
-    let user = credentials
-        .map(|credentials| &*credentials.user)
-        .filter(|user| !["", "default"].contains(user));
-
-    let mut dialect = Dialect::Terse;
-    if !server.context.is_resp2 {
-        let mut hello = plain().set_protocol(ProtocolVersion::RESP3);
-        if let Some(credentials) = credentials {
-            hello =
-                hello.set_username(user.unwrap_or("default")).set_password(&credentials.password);
+    let connection = async {
+        if server.context.is_resp2 {
+            return open_resp2(server, credentials, Dialect::Terse).await;
         }
-        let stream = open(server).await.map_err(explain)?;
-        match MultiplexedConnection::new_with_config(
-            &hello,
-            stream,
-            config().set_push_sender(pushes),
-        )
-        .await
-        {
-            Ok((redis, driver)) => {
-                let connection = Connection {
-                    redis,
-                    driver: driver.boxed(),
-                    dialect: Dialect::Resp3,
-                    credentials: credentials.cloned(),
-                    answers_info: false,
-                };
-                return connection.prepare(server, redis::pipe()).await.map_err(explain);
+        match open_resp3(server, credentials, pushes.clone()).await? {
+            Ok(connection) => Ok(connection),
+            Err(Dialect::Terse) => {
+                // A restart or a broken link can cut one `HELLO`. A proxy hangs up again, after it has shown that it is up.
+                let terse = open_resp2(server, credentials, Dialect::Terse).await?;
+                Ok(open_resp3(server, credentials, pushes).await?.unwrap_or(terse))
             }
-            Err(error) => match failure::of_hello(&error) {
-                Greeting::Unknown => dialect = Dialect::Resp2,
-                Greeting::HungUp => {}
-                Greeting::Failed => return Err(explain(error)),
-            },
+            Err(dialect) => open_resp2(server, credentials, dialect).await,
         }
+    };
+    connection.await.map_err(|error| failure::from_connecting(&server.name, &error))
+}
+
+/// The inner error is the dialect to try instead.
+async fn open_resp3(
+    server: &Server,
+    credentials: Option<&Credentials>,
+    pushes: impl AsyncPushSender,
+) -> RedisResult<Result<Connection, Dialect>> {
+    let mut hello = no_greeting().set_protocol(ProtocolVersion::RESP3);
+    if let Some(credentials) = credentials {
+        let user = user_of(credentials).unwrap_or("default");
+        hello = hello.set_username(user).set_password(&credentials.password);
     }
-    let stream = open(server).await.map_err(explain)?;
-    let (redis, driver) = MultiplexedConnection::new_with_config(&plain(), stream, config())
-        .await
-        .map_err(explain)?;
+    let (stream, config) = (open(server).await?, no_timeouts().set_push_sender(pushes));
+    match MultiplexedConnection::new_with_config(&hello, stream, config).await {
+        Ok((redis, driver)) => {
+            let connection = Connection::new(redis, driver.boxed(), Dialect::Resp3, credentials);
+            connection.prepare(server, redis::pipe()).await.map(Ok)
+        }
+        Err(error) => match failure::of_hello(&error) {
+            Greeting::Unknown => Ok(Err(Dialect::Resp2)),
+            Greeting::HungUp => Ok(Err(Dialect::Terse)),
+            Greeting::Failed => Err(error),
+        },
+    }
+}
+
+async fn open_resp2(
+    server: &Server,
+    credentials: Option<&Credentials>,
+    dialect: Dialect,
+) -> RedisResult<Connection> {
+    let stream = open(server).await?;
+    let (redis, driver) =
+        MultiplexedConnection::new_with_config(&no_greeting(), stream, no_timeouts()).await?;
     let mut first = redis::pipe();
     match credentials {
-        Some(credentials) => first.cmd("AUTH").arg(user).arg(&credentials.password),
+        Some(credentials) => first.cmd("AUTH").arg(user_of(credentials)).arg(&credentials.password),
         // A server that is going down hangs up too, and must not pass for connected.
         None => first.cmd("PING"),
     };
-    let (driver, credentials) = (driver.boxed(), credentials.cloned());
-    Connection { redis, driver, dialect, credentials, answers_info: false }
-        .prepare(server, first)
-        .await
-        .map_err(explain)
+    Connection::new(redis, driver.boxed(), dialect, credentials).prepare(server, first).await
+}
+
+fn no_greeting() -> RedisConnectionInfo {
+    RedisConnectionInfo::default().set_skip_set_lib_name()
+}
+
+fn no_timeouts() -> AsyncConnectionConfig {
+    AsyncConnectionConfig::new().set_connection_timeout(None).set_response_timeout(None)
+}
+
+/// `None` for the default user.
+fn user_of(credentials: &Credentials) -> Option<&str> {
+    Some(&*credentials.user).filter(|user| !["", "default"].contains(user))
 }
 
 async fn open(server: &Server) -> RedisResult<Box<dyn Stream>> {
@@ -178,6 +193,15 @@ async fn open(server: &Server) -> RedisResult<Box<dyn Stream>> {
 const PROXY_PROBES: usize = 48;
 
 impl Connection {
+    fn new(
+        redis: MultiplexedConnection,
+        driver: BoxFuture<'static, ()>,
+        dialect: Dialect,
+        credentials: Option<&Credentials>,
+    ) -> Self {
+        Self { redis, driver, dialect, credentials: credentials.cloned(), answers_info: false }
+    }
+
     /// Sends the `set_up` commands, selects the database, and reads the server's health, all at once.
     async fn prepare(mut self, server: &Server, mut set_up: redis::Pipeline) -> RedisResult<Self> {
         let context = &server.context;
@@ -224,11 +248,13 @@ impl Connection {
         }
         let mut health = locked(&server.health);
         health.is_known = true;
-        let has_restarted = health.read(
-            info.as_deref().unwrap_or_default(),
-            context.allows_eviction,
-            Instant::now(),
-        );
+        // A connection that has not asked must not undo what others have learnt.
+        let has_restarted = !may_be_proxy
+            && health.read(
+                info.as_deref().unwrap_or_default(),
+                context.allows_eviction,
+                Instant::now(),
+            );
         drop(health);
         if has_restarted {
             (context.listener)(News::Disrupted);
