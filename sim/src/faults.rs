@@ -211,7 +211,7 @@ impl Faults {
         if !self.taken.is_empty() || !self.take(&["failover"], end + ms(1500)) {
             return;
         }
-        world.history.borrow_mut().struck.push(Fault::Failover);
+        world.history.borrow_mut().strike(Fault::Failover, end);
         let kind = *self
             .random
             .choice(&["a replica crashes", "the primary crashes", "the primary is cut off"])

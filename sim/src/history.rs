@@ -94,6 +94,10 @@ pub struct Room {
     delays: BTreeMap<u64, Delay>,
     /// After this, no call that has ended has a reason to keep it.
     pub may_be_kept_until: Duration,
+    /// When a call on it last ended before its body did.
+    pub last_departure: Option<Duration>,
+    /// When a call that inherited it last ended.
+    pub last_nested_end: Duration,
     pub run: Run,
 }
 
@@ -101,6 +105,8 @@ pub struct Waiter {
     pub wait: Range<Duration>,
     pub arrived: Duration,
     pub limit: usize,
+    /// How often an overloaded line had passed callers over when it began.
+    pub overloads: u64,
 }
 
 /// The turns that have had a key from one another.

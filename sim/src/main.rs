@@ -49,6 +49,9 @@ struct Args {
     /// Shows this many events of a seed that fails.
     #[arg(long)]
     trace: Option<usize>,
+    /// Prints each request that Redis runs on this key, such as `lock:k3`.
+    #[arg(long)]
+    key: Option<String>,
     /// By default, one for each core.
     #[arg(long)]
     threads: Option<std::num::NonZero<usize>>,
@@ -74,8 +77,9 @@ fn run(seed: u64, instance: &mut Option<Instance>, is_postgres: bool) -> Summary
 }
 
 fn main() -> ExitCode {
-    let Args { first, count, postgres, reach, keep_going, trace, threads } = Args::parse();
+    let Args { first, count, postgres, reach, keep_going, trace, key, threads } = Args::parse();
     trace.into_iter().for_each(|events| history::TRACE.store(events, SeqCst));
+    key.into_iter().for_each(|key| _ = server::SHOWN_KEY.set(key));
     std::panic::set_hook(Box::new(|panic| PANIC.set(PANIC.take().or(Some(panic.to_string())))));
     let (next, end) = (AtomicU64::new(first), AtomicU64::new(first.saturating_add(count)));
     let summaries = Mutex::new(BTreeMap::new());

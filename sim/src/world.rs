@@ -125,7 +125,9 @@ impl World {
     /// For how much longer a renewal can be waiting on a connection that a fault has silenced for good.
     pub fn silence_left(&self) -> Duration {
         let history = self.history.borrow();
-        let silences = |fault: &Fault| matches!(fault, Fault::LostReplies | Fault::Partition);
+        let silences = |fault: &Fault| {
+            matches!(fault, Fault::LostReplies | Fault::Partition | Fault::Failover)
+        };
         if !history.struck.iter().any(silences) {
             return Duration::ZERO;
         }

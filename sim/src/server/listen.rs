@@ -1,5 +1,7 @@
 //! A server's connections.
 
+use std::sync::OnceLock;
+use std::time::Duration;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::sync::mpsc::{UnboundedSender, unbounded_channel};
 use tokio::time::sleep;
@@ -40,6 +42,7 @@ async fn serve(server: &Shared, mut stream: TcpStream, id: u64) -> std::io::Resu
             done += length;
             let reply = connection.answer(&words).await;
             let server = &mut *server.borrow_mut();
+            show(server.elapsed, connection.id, &words, &reply);
             if server.random.f64() < server.faults.stray_replies && words[0] != b"HELLO" {
                 let _ = connection
                     .outbox
@@ -61,6 +64,19 @@ async fn serve(server: &Shared, mut stream: TcpStream, id: u64) -> std::io::Resu
         if !is_mute && !output.is_empty() {
             stream.write_all(&output).await?;
         }
+    }
+}
+
+/// The stored name of a key whose requests are printed.
+pub static SHOWN_KEY: OnceLock<String> = OnceLock::new();
+
+fn show(now: Duration, connection: u64, words: &[Bytes], reply: &Reply) {
+    if SHOWN_KEY.get().is_some_and(|key| words.iter().any(|word| word == key.as_bytes())) {
+        let mut answer = Bytes::new();
+        reply.write(&mut answer);
+        let request = words.join(&b' ');
+        let (request, answer) = (request.escape_ascii(), answer.escape_ascii());
+        println!("{:>7} ms  on connection {connection}: {request} gives {answer}", now.as_millis());
     }
 }
 

@@ -86,7 +86,8 @@ impl Witness {
         }
         if witness.is_in_order() {
             let wait = began..began.saturating_add(call.wait);
-            let waiter = Waiter { wait, arrived, limit: witness.limit() };
+            let waiter =
+                Waiter { wait, arrived, limit: witness.limit(), overloads: order::overloads() };
             history.room(&keys[0]).waiting.insert(id, waiter);
         }
         witness
@@ -143,6 +144,15 @@ impl Witness {
         let history = self.world.history.borrow();
         let callers = self.call.inside.iter().map(|(id, _)| history.call(*id).nap);
         callers.fold(self.call.nap, Duration::max)
+    }
+
+    /// What is left of its `wait` once the other calls on an inherited key have ended.
+    fn time_for_io(&self) -> Duration {
+        if !self.call.is_nested() {
+            return self.call.wait;
+        }
+        let others_ended = self.world.history.borrow_mut().room(&self.call.keys[0]).last_nested_end;
+        self.call.wait.saturating_sub(others_ended.saturating_sub(self.began))
     }
 
     fn longest_lease(&self) -> Duration {
@@ -380,7 +390,7 @@ impl Witness {
                     scenario.topology == Topology::Sentinel || scenario.has_replica();
                 let trips = if has_replicas { 8 } else { 4 };
                 let shortest = (scenario.latency + ms(1)) * 2 * trips;
-                let had_no_time = (ms(1)..=shortest).contains(&self.call.wait);
+                let had_no_time = !self.call.wait.is_zero() && self.time_for_io() <= shortest;
                 !has_entered && (self.may_have_met_a_fault() || overslept || had_no_time)
             }
             ErrorKind::HeldTooLong => {
@@ -435,11 +445,16 @@ impl Drop for Stay<'_> {
 impl Drop for Witness {
     fn drop(&mut self) {
         self.may_keep_keys(self.asks_to_keep());
-        let mut history = self.world.history.borrow_mut();
+        let (now, mut history) = (self.world.now(), self.world.history.borrow_mut());
         history.open.remove(&self.id);
         history.rings.end(self.id);
         if let Some(room) = history.rooms.get_mut(&self.call.keys[0]) {
             room.waiting.remove(&self.id);
+            if self.call.is_nested() {
+                room.last_nested_end = now;
+            } else if !self.has_finished.get() && !self.call.wait.is_zero() {
+                room.last_departure = Some(now);
+            }
         }
     }
 }

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use simulated_system::reached;
+use simulated_system::{reached, times_reached};
 
 use super::Witness;
 use crate::call::{Call, Kind};
@@ -11,6 +11,13 @@ use crate::scenario::{SALE, ms};
 
 /// How far back a batched call may pass, and how long a holder goes by what it last heard of its rivals.
 const TOLERANCE: Duration = ms(20);
+
+/// Order is exact again this long after the last caller gave up.
+const OVERLOAD_LASTS: Duration = ms(1000);
+
+pub(super) fn overloads() -> u64 {
+    times_reached("an overloaded line passes callers over")
+}
 
 impl Witness {
     /// Whether it has a turn among the calls on its key.
@@ -46,7 +53,12 @@ impl Witness {
         // An earlier call is in the queue once its first two requests are through.
         let lead = self.world.scenario.latency * 8 + ms(15) + tolerance;
         let (now, mut history) = (self.world.now(), self.world.history.borrow_mut());
-        history.room(room).waiting.iter().find_map(|(id, other)| {
+        let room = history.room(room);
+        let has_departure = room.last_departure.is_some_and(|at| now < at + OVERLOAD_LASTS + lead);
+        room.waiting.iter().find_map(|(id, other)| {
+            if has_departure && other.overloads < overloads() {
+                return None;
+            }
             let is_earlier =
                 other.wait.start + lead < self.began && other.arrived + lead < self.arrived;
             (is_earlier && now < other.wait.end && self.limit().min(other.limit) == 1)

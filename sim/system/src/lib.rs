@@ -46,6 +46,10 @@ pub fn reached(path: &'static str) {
     REACHED.with_borrow_mut(|counts| *counts.entry(path).or_default() += 1);
 }
 
+pub fn times_reached(path: &str) -> u64 {
+    REACHED.with_borrow(|counts| counts.get(path).copied().unwrap_or(0))
+}
+
 pub fn take_reached() -> BTreeMap<&'static str, u64> {
     REACHED.take()
 }
