@@ -129,11 +129,13 @@ impl Model {
             let arrival = kept.map_or(claimed, |(_, arrival)| arrival.min(claimed));
             let first = batch.queue.as_ref().filter(|_| index == 0);
             let rank = arrival.min(claimed - first.map_or(0, |queue| millis(queue.head_start)));
+            let has_more = batch.queue.as_ref().is_some_and(|it| it.callers > batch.asks.len());
+            let holds_place = has_more && index > 0 && index + 1 == batch.asks.len();
             letters.push(if letters.contains('q') {
                 'r'
             } else if self.renew(&ask.token, millis(ask.terms.ttl)) {
                 'g'
-            } else if self.may_enter(ask.terms.limit, rank) {
+            } else if !holds_place && self.may_enter(ask.terms.limit, rank) {
                 self.seat(ask);
                 'g'
             } else if let Some(queue) = &batch.queue {

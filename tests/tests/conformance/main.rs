@@ -150,7 +150,7 @@ const CASES: &[Case] = cases! {
         order::a_call_that_pauses_before_it_queues_costs_nobody_a_turn,
         order::arrival_order, order::releaser_does_not_barge, order::leavers_leave_the_queue,
         order::grant_crosses_departure, order::writer_is_not_passed, order::readers_enter_together,
-        order::nested_read_passes_a_writer, order::cancelled_bodies_leave_the_order_alone,
+        order::nested_read_passes_a_writer, order::a_writer_behind_many_readers_is_not_passed, order::cancelled_bodies_leave_the_order_alone,
         turns::only_batched_calls_pass_a_rival_and_not_for_long, turns::a_call_that_waited_is_resumed_under_its_own_label,
         order::a_nested_call_has_its_callers_position, order::a_future_that_keeps_missing_its_turn_gets_it_in_the_end,
         deadlocks::a_queued_writer_holds_up_a_reader, operating::the_queue_names_each_clients_first_waiter,

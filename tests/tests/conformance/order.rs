@@ -143,6 +143,22 @@ pub async fn readers_enter_together(Pair { a, b }: Pair) {
     tokio::try_join!(readers, writer.run(has_waiters(&a, "k", 6))).unwrap();
 }
 
+/// One request cannot ask for all of the readers.
+pub async fn a_writer_behind_many_readers_is_not_passed(Pair { a, b }: Pair) {
+    let (log, guard) = (Log::default(), a.lock("k").acquire().await.unwrap());
+    let mut tasks: Vec<_> = (0..40).map(|_| log.spawn(a.lock("k").read(), 0)).collect();
+    has_waiters(&a, "k", 40).await;
+    tasks.push(log.spawn(a.lock("k"), 1));
+    has_waiters(&a, "k", 41).await;
+    // A margin for the time that requests take, which an age leaves out.
+    tokio::time::sleep(ms(100)).await;
+    tasks.push(log.spawn(b.lock("k").read(), 2));
+    has_waiters(&a, "k", 42).await;
+    guard.release().await.unwrap();
+    try_join_all(tasks).await.unwrap();
+    assert_eq!(log.entries()[40..], [1, 2]);
+}
+
 pub async fn nested_read_passes_a_writer(Pair { a, b }: Pair) {
     let log = Log::default();
     let outer = a.lock("k").read().run(async {

@@ -22,7 +22,8 @@
 //! lasts for `GRACE` after its client's latest `exchange`.
 //!
 //! An ask is granted if it fits beside the holders, and passes no earlier ticket. It may pass those of
-//! its own limit that leave room for it, up to their barrier.
+//! its own limit that leave room for it, up to their barrier. The last of several asks becomes the ticket
+//! even if it fits, if the client has further callers.
 //!
 //! When the first ticket fits, the store calls `Lines::wake` in its client, and keeps the key for it until it
 //! asks or expires. It may instead grant an exclusive ticket at once, through `Lines::grant`. A wake-up can be lost.

@@ -256,7 +256,7 @@ END $$;
 
 -- Replaces the asker's ticket if `steps` has a line `queue`, and answers each ask with a letter.
 CREATE OR REPLACE FUNCTION lockattr.ask_each(INOUT l lockattr.locks, steps text[], asker text, born bigint, micros bigint, OUT letters text) LANGUAGE plpgsql AS $$
-DECLARE now bigint := micros / 1000; step text; word text[]; queue text[]; former lockattr.waiters; arrival bigint; rank bigint;
+DECLARE now bigint := micros / 1000; step text; word text[]; queue text[]; former lockattr.waiters; arrival bigint; rank bigint; holds_place boolean;
 BEGIN
   letters := '';
   FOREACH step IN ARRAY steps LOOP
@@ -271,10 +271,12 @@ BEGIN
     -- A request that was slow on its way must not move a ticket back.
     arrival := least(micros - word[5]::bigint, CASE WHEN former.token = word[2] THEN former.place END);
     rank := least(arrival, CASE WHEN letters = '' THEN micros - word[5]::bigint - queue[4]::bigint END);
+    -- Callers who have no ask in this request need a ticket, or rivals would pass them.
+    holds_place := queue IS NOT NULL AND step = steps[cardinality(steps)] AND letters <> '' AND queue[3]::integer > length(letters) + 1;
     UPDATE lockattr.holders SET expiry = greatest(expiry, now + word[3]::bigint) WHERE l.holders > 0 AND id = l.id AND token = word[2];
     IF FOUND THEN
       letters := letters || 'g';
-    ELSIF lockattr.may_enter(l, word[4]::bigint, rank, NULL, now) THEN
+    ELSIF NOT holds_place AND lockattr.may_enter(l, word[4]::bigint, rank, NULL, now) THEN
       l := lockattr.seat(l, word[2], now + word[3]::bigint, word[4]::bigint);
       -- The token of a ticket is older than its grant.
       IF former.token = word[2] THEN UPDATE lockattr.holders SET since = now WHERE id = l.id AND token = word[2]; END IF;

@@ -130,17 +130,19 @@ local function ask_each(lock, client, steps, former)
   local stamp, callers, head_start, barrier = steps:match('\nqueue (%d+) (%d+) (%d+) (%w+)')
   local function ago(micros) return lock.now - math.floor(micros / 10) end
   local letters, ticket = '', nil
-  for token, ttl, limit, age in steps:gmatch('\nask (%S+) (%d+) (%d+) (%d+)') do
+  for token, ttl, limit, age, after in steps:gmatch('\nask (%S+) (%d+) (%d+) (%d+)()') do
     ttl, limit = tonumber(ttl), tonumber(limit)
     -- A request that was slow on its way must not move a ticket back.
     local arrival = min(ago(age), former and former.token == token and former.arrival or lock.now)
     local rank = letters == '' and stamp and min(arrival, ago(age + head_start)) or arrival
+    -- Callers who have no ask in this request need a ticket, or rivals would pass them.
+    local holds_place = stamp and after > #steps and letters ~= '' and tonumber(callers) > #letters + 1
     local letter = 'g'
     if ticket or lock.is_foreign then
       letter = 'r'
     elseif renew(lock, token, ttl) then
       letter = 'g'
-    elseif may_enter(lock, limit, rank) then
+    elseif not holds_place and may_enter(lock, limit, rank) then
       put(lock, token, lock.now + ttl * MS, limit, lock.now)
     elseif stamp then
       letter, ticket = 'q', {
