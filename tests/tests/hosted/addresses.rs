@@ -26,6 +26,34 @@ fn make_loading(server: &Server) {
     until("it is loading", || server.try_query::<()>(&["GET", "k"]).is_err());
 }
 
+/// A server of the same version, which can be made busy or loading.
+fn frail(like: &Server) -> Server {
+    let debug = if like.major_version() >= 7 { "enable-debug-command yes" } else { "" };
+    let config =
+        "lua-time-limit 50\nreplica-serve-stale-data no\nkey-load-delay 10000\nrdbcompression no";
+    Server::with(&format!("{config}\nloading-process-events-interval-bytes 1024\n{debug}"))
+}
+
+#[tokio::test]
+async fn the_pause_after_a_restart_counts_from_the_end_of_loading() {
+    let before = Server::start();
+    let (after, proxy) = (frail(&before), Proxy::to(before.port));
+    let client = proxy.client();
+    let attempt = || client.lock("k").wait(ms(0)).run(async {});
+    attempt().await.unwrap();
+    make_loading(&after);
+    proxy.set_target(after.port);
+    proxy.cut();
+    for _ in 0..3 {
+        assert_eq!(kind(attempt().await), ErrorKind::Unavailable);
+    }
+    // The whole of a pause that began with those attempts.
+    tokio::time::sleep(ms(2100)).await;
+    after.run(&["CONFIG", "SET", "key-load-delay", "0"]);
+    until("it has loaded", || after.try_query::<()>(&["GET", "k"]).is_ok());
+    assert_eq!(kind(attempt().await), ErrorKind::Unavailable);
+}
+
 #[tokio::test]
 async fn it_leaves_a_server_that_can_no_longer_grant() {
     let states: [fn(&Server); 4] = [
@@ -36,10 +64,7 @@ async fn it_leaves_a_server_that_can_no_longer_grant() {
     ];
     let new = Server::start();
     for enter in states {
-        let debug = if new.major_version() >= 7 { "enable-debug-command yes" } else { "" };
-        let config = "lua-time-limit 50\nreplica-serve-stale-data no\nkey-load-delay 10000\nrdbcompression no";
-        let old =
-            Server::with(&format!("{config}\nloading-process-events-interval-bytes 1024\n{debug}"));
+        let old = frail(&new);
         let proxy = Proxy::to(old.port);
         let client = proxy.client();
         client.ping().await.unwrap();

@@ -102,13 +102,17 @@ async fn log_in(
         if server.context.is_resp2 {
             return open_resp2(server, credentials, Dialect::Terse).await;
         }
-        match open_resp3(server, credentials, pushes.clone()).await? {
-            Ok(connection) => Ok(connection),
-            Err(Dialect::Terse) => {
-                // A restart or a broken link can cut one `HELLO`. A proxy hangs up again, after it has shown that it is up.
-                let terse = open_resp2(server, credentials, Dialect::Terse).await?;
-                Ok(open_resp3(server, credentials, pushes).await?.unwrap_or(terse))
+        let mut greeting = open_resp3(server, credentials, pushes.clone()).await?;
+        if let Err(Dialect::Terse) = greeting {
+            // A restart or a broken link can cut one `HELLO`. A proxy hangs up again, after it has shown that it is up.
+            let terse = open_resp2(server, credentials, Dialect::Terse).await?;
+            greeting = open_resp3(server, credentials, pushes).await?;
+            if let Err(Dialect::Terse) = greeting {
+                return Ok(terse);
             }
+        }
+        match greeting {
+            Ok(connection) => Ok(connection),
             Err(dialect) => open_resp2(server, credentials, dialect).await,
         }
     };
@@ -209,6 +213,10 @@ impl Connection {
             set_up.cmd("SELECT").arg(context.database);
         }
         let may_be_proxy = context.is_single && self.dialect == Dialect::Terse;
+        if may_be_proxy && locked(&server.health).has_answered_lately(Instant::now()) {
+            // It is the same server, and a connection that sends no `INFO` would miss its replicas or a restart.
+            return Err(io::Error::from(io::ErrorKind::ConnectionAborted).into());
+        }
         let mut all = set_up.clone();
         let name = server.name.to_string();
         let is_known = locked(&server.health).is_known;
@@ -248,16 +256,16 @@ impl Connection {
         }
         let mut health = locked(&server.health);
         health.is_known = true;
-        // A connection that has not asked must not undo what others have learnt.
-        let has_restarted = !may_be_proxy
-            && health.read(
-                info.as_deref().unwrap_or_default(),
-                context.allows_eviction,
-                Instant::now(),
-            );
+        let text = info.as_deref().unwrap_or_default();
+        let has_restarted = health.read(text, context.allows_eviction, Instant::now());
+        let is_loading = health.is_loading;
         drop(health);
         if has_restarted {
             (context.listener)(News::Disrupted);
+        }
+        if is_loading {
+            // The pause after a restart must count from a reading after the loading, which only a dial makes.
+            return Err(io::Error::other("it answered LOADING").into());
         }
         Ok(Self { answers_info: info.is_some(), ..self })
     }

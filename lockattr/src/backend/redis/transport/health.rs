@@ -22,10 +22,16 @@ const LONGEST_LOAD: Duration = Duration::from_secs(600);
 /// For how long a reading is used. A replica reports to its primary this often.
 pub(super) const FRESH: Duration = Duration::from_secs(1);
 
+/// An address that has answered `INFO` is not taken for a proxy's this soon. It is longer than a connection lasts.
+const SAME_SERVER: Duration = Duration::from_secs(30);
+
 #[derive(Default)]
 pub(super) struct Health {
     /// It changes with each start of the server.
     run_id: Option<String>,
+    /// When a new connection last read that.
+    identified: Option<Instant>,
+    pub(super) is_loading: bool,
     paused_until: Option<Instant>,
     /// The policy by which it evicts keys, if it does and the user has not accepted that.
     eviction: Option<String>,
@@ -50,17 +56,22 @@ impl Health {
 
     fn note_restart(&mut self, fields: &InfoDict, now: Instant) -> bool {
         let run_id = fields.get::<String>("run_id");
+        self.identified = run_id.is_some().then_some(now);
         let has_restarted = self.run_id.is_some() && run_id.is_some() && run_id != self.run_id;
         // Holders cannot ask a server that is loading, so the restart ends only with the loading.
-        let is_loading = fields.get::<u8>("loading") == Some(1);
+        self.is_loading = fields.get::<u8>("loading") == Some(1);
         let uptime = Duration::from_secs(fields.get("uptime_in_seconds").unwrap_or(0));
-        if has_restarted && (is_loading || uptime < LONGEST_LOAD) {
+        if has_restarted && (self.is_loading || uptime < LONGEST_LOAD) {
             self.paused_until = Some(now + RESTART_PAUSE);
         }
-        if !is_loading {
+        if !self.is_loading {
             self.run_id = run_id.or(self.run_id.take());
         }
         has_restarted
+    }
+
+    pub(super) fn has_answered_lately(&self, now: Instant) -> bool {
+        self.identified.is_some_and(|identified| now < identified + SAME_SERVER)
     }
 
     /// Takes in the reply to `INFO replication`.

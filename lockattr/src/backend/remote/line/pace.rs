@@ -136,7 +136,10 @@ impl Pace {
     /// A release wakes the whole crowd, and only one can win. So a client that is one of many asks at a random time.
     pub(super) fn freed(&mut self, now: Instant) {
         let spread = if self.ahead > FEW_CLIENTS { self.spread() } else { Duration::ZERO };
-        self.ask_by(now + up_to(spread));
+        // Each server of a quorum announces, and the earliest of several draws would bunch the crowd up.
+        if self.next_ask.is_none_or(|planned| now + spread < planned) {
+            self.ask_by(now + up_to(spread));
+        }
     }
 
     pub(super) fn sent(&mut self, has_asks: bool, now: Instant) {
