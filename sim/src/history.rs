@@ -101,6 +101,11 @@ pub struct Room {
     pub run: Run,
 }
 
+/// How often an overloaded line has passed callers over so far.
+pub fn overloads() -> u64 {
+    simulated_system::times_reached("an overloaded line passes callers over")
+}
+
 pub struct Waiter {
     pub wait: Range<Duration>,
     pub arrived: Duration,

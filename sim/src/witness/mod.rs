@@ -16,7 +16,7 @@ use lockattr::{ErrorKind, Lease, LockError};
 use simulated_system::reached;
 
 use crate::call::{Call, Failure, Form, Kind, OnLost};
-use crate::history::Waiter;
+use crate::history::{Waiter, overloads};
 use crate::rings::{self, Party};
 use crate::scenario::{Fault, LONGEST_TTL, RECOVERED, SALE, STALL, STEADY, Topology, ms};
 use crate::waits::Waits;
@@ -86,8 +86,7 @@ impl Witness {
         }
         if witness.is_in_order() {
             let wait = began..began.saturating_add(call.wait);
-            let waiter =
-                Waiter { wait, arrived, limit: witness.limit(), overloads: order::overloads() };
+            let waiter = Waiter { wait, arrived, limit: witness.limit(), overloads: overloads() };
             history.room(&keys[0]).waiting.insert(id, waiter);
         }
         witness

@@ -2,11 +2,11 @@
 
 use std::time::Duration;
 
-use simulated_system::{reached, times_reached};
+use simulated_system::reached;
 
 use super::Witness;
 use crate::call::{Call, Kind};
-use crate::history::Room;
+use crate::history::{Room, overloads};
 use crate::scenario::{SALE, ms};
 
 /// How far back a batched call may pass, and how long a holder goes by what it last heard of its rivals.
@@ -14,10 +14,6 @@ const TOLERANCE: Duration = ms(20);
 
 /// Order is exact again this long after the last caller gave up.
 const OVERLOAD_LASTS: Duration = ms(1000);
-
-pub(super) fn overloads() -> u64 {
-    times_reached("an overloaded line passes callers over")
-}
 
 impl Witness {
     /// Whether it has a turn among the calls on its key.

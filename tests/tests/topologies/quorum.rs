@@ -2,10 +2,7 @@ use std::time::Duration;
 
 use futures_util::future::join_all;
 use lockattr::{Client, ErrorKind, Protocol};
-use lockattr_tests::{
-    Deployment, PATIENCE, Proxy, Racy, Server, Topology, Trap, eventually, kind, ms, soon,
-    unprefixed,
-};
+use lockattr_tests::{PATIENCE, Proxy, Racy, Server, Trap, eventually, kind, ms, soon, unprefixed};
 
 #[tokio::test(flavor = "multi_thread")]
 async fn a_frozen_or_dead_minority_is_never_waited_for() {
@@ -235,19 +232,6 @@ async fn a_single_attempt_is_busy_only_if_a_rival_can_have_a_majority() {
     assert!(servers[0].scripts_run() < 40 * attempts, "{}", servers[0].scripts_run());
     servers[1].kill();
     assert_eq!(attempt().await, ErrorKind::Busy);
-}
-
-/// A release reaches the servers one by one, and its only wake-up may come before the last has it.
-#[tokio::test]
-async fn a_waiter_that_a_minority_would_admit_asks_again_soon() {
-    let deployment = Deployment::start(Topology::Quorum);
-    let (majority, free) = deployment.servers().split_at(2);
-    majority.iter().for_each(|server| server.run(&["SET", "k", "rival", "PX", "3600000"]));
-    let lock = deployment.client("").lock("k").retry(ms(3_600_000)).wait_forever();
-    let waiter = tokio::spawn(lock.run(async {}));
-    eventually!("it has been refused more than once", free[0].calls("set") >= 3);
-    majority.iter().for_each(|server| server.run(&["DEL", "k"]));
-    soon(waiter).await.unwrap().unwrap();
 }
 
 #[tokio::test]

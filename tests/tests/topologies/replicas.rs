@@ -65,3 +65,14 @@ async fn a_connection_that_breaks_in_its_greeting_hides_no_replica() {
     assert!(proxy.is_trap_sprung() && primary.calls("wait") > 0);
     assert_eq!(replica.get("k").as_deref(), Some(guard.token()));
 }
+
+/// A `WAIT` after a renewal that wrote nothing would not cover a grant that came on another connection.
+#[tokio::test]
+async fn a_renewal_writes_even_if_the_key_has_longer_left() {
+    let server = Server::start();
+    let _guard = server.client().lock("k").ttl(ms(3000)).acquire().await.unwrap();
+    server.run(&["PEXPIRE", "k", "3600000"]);
+    let writes = server.calls("pexpire");
+    eventually!("a renewal has written", server.calls("pexpire") > writes);
+    assert!(server.query::<u64>(&["PTTL", "k"]) > 3_000_000);
+}

@@ -12,7 +12,8 @@ if verb == 'release' or verb == 'renew' then
   for i = 1, #KEYS do
     local token, span = ARGV[2 + 2 * i], ARGV[3 + 2 * i]
     if values[i] == token and verb == 'renew' then
-      if call('pttl', KEYS[i]) < tonumber(span) then call('pexpire', KEYS[i], span) end
+      -- It writes even if the key has longer left, since a WAIT covers only its own connection's writes.
+      call('pexpire', KEYS[i], string.format('%d', math.max(call('pttl', KEYS[i]) + 1, tonumber(span))))
       statuses[i], settled = 1, settled + 1
     elseif values[i] == token and span == '0' then
       free[#free + 1] = KEYS[i]
