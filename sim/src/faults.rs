@@ -18,11 +18,13 @@ pub struct Faults {
     agenda: Vec<(Duration, Action)>,
     /// Hosts and links that are in a fault, and until when.
     taken: Vec<(String, Duration)>,
+    /// How many hand-overs there had been at the last step.
+    passes: u64,
 }
 
 impl Faults {
     pub fn new(random: Rng) -> Self {
-        Self { random, next: ms(200), agenda: Vec::new(), taken: Vec::new() }
+        Self { random, next: ms(200), agenda: Vec::new(), taken: Vec::new(), passes: 0 }
     }
 
     pub fn are_over(&self) -> bool {
@@ -47,7 +49,19 @@ impl Faults {
                 self.start(*fault, world, sim);
             }
         }
+        if world.scenario.is_robbed && world.phase() == Phase::Storm {
+            self.rob_a_turn(world);
+        }
         self.agenda.extract_if(.., |(at, _)| *at <= now).for_each(|(_, action)| action(world, sim));
+    }
+
+    /// A removal at a random time would rarely come between a hand-over and its confirmation.
+    fn rob_a_turn(&mut self, world: &World) {
+        let passes = world.history.borrow().passes;
+        if std::mem::replace(&mut self.passes, passes) < passes && self.random.u8(..16) == 0 {
+            world.history.borrow_mut().strike(Fault::Force, world.now());
+            world.remove_lock("k0".into(), &mut self.random);
+        }
     }
 
     pub fn crash_and_restart(&mut self, client: usize, world: &World, sim: &mut Sim) {

@@ -211,7 +211,10 @@ impl World {
     }
 
     pub fn remove_a_lock(&self, random: &mut Rng) {
-        let Some(key) = self.any_lock(random) else { return };
+        self.any_lock(random).into_iter().for_each(|key| self.remove_lock(key, random));
+    }
+
+    pub fn remove_lock(&self, key: String, random: &mut Rng) {
         if let Some(mut database) = self.database() {
             let table = database.delete_rows(&key, random);
             self.note(format!("the rows of {key} are deleted from {table}"));
