@@ -211,7 +211,9 @@ impl World {
     }
 
     pub fn remove_a_lock(&self, random: &mut Rng) {
-        self.any_lock(random).into_iter().for_each(|key| self.remove_lock(key, random));
+        if let Some(key) = self.any_lock(random) {
+            self.remove_lock(key, random);
+        }
     }
 
     pub fn remove_lock(&self, key: String, random: &mut Rng) {

@@ -22,9 +22,7 @@ use std::time::Duration;
 use tokio::sync::mpsc::UnboundedSender;
 
 use data::{Data, Entry};
-pub use listen::{
-    SHOWN_KEY, {PORT, listen},
-};
+pub use listen::{PORT, SHOWN_KEY, listen};
 use resp::{Bytes, Reply};
 
 const EPOCH_MICROS: i64 = 1_800_000_000_000_000;

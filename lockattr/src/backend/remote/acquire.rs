@@ -68,7 +68,7 @@ async fn wait(bidder: &mut Bidder) -> Result<Grant> {
         event.take().into_iter().for_each(env::report);
         match remote.roll_call.attend(Box::pin(waiter.until_granted(bidder.bid.clone()))).await {
             Some(Ok(Turn::Granted(grant))) => return Ok(grant),
-            Some(Ok(Turn::Useless(bad_grant))) => {
+            Some(Ok(Turn::Useless { bad_grant })) => {
                 bidder.evidence.bad_grant = bad_grant;
                 bad_grants += 1;
                 sleep(back_off(bad_grants, bidder.bid.retry)).await;
@@ -105,8 +105,11 @@ async fn give_up(bidder: &mut Bidder) -> LockError {
 /// What a call makes of its offer.
 enum Turn {
     Granted(Grant),
-    /// The key was gone, or could not be renewed in time. It has `Evidence::bad_grant`.
-    Useless(Option<(LockError, Instant)>),
+    /// The key was gone, or could not be renewed in time.
+    Useless {
+        /// The new value of the call's `Evidence::bad_grant`.
+        bad_grant: Option<(LockError, Instant)>,
+    },
 }
 
 /// A call in a line. Dropping it leaves the line, and gives back a grant that it has not collected.
@@ -147,7 +150,7 @@ impl Waiter {
                 Ok(Turn::Granted(Grant { claim, until: Some(until), has_waited: true }))
             }
             Err(error) if error.kind() != ErrorKind::Unavailable => Err(error),
-            _ => Ok(Turn::Useless(bad_grant)),
+            _ => Ok(Turn::Useless { bad_grant }),
         }
     }
 

@@ -218,17 +218,7 @@ impl Connection {
             return Err(io::Error::from(io::ErrorKind::ConnectionAborted).into());
         }
         let mut all = set_up.clone();
-        let name = server.name.to_string();
-        let is_known = locked(&server.health).is_known;
-        let is_clean = is_known && !locked(&context.used_by_earlier).contains(&name);
-        let routes = if may_be_proxy && !is_clean { PROXY_PROBES } else { 1 };
-        for number in 0..routes {
-            // It changes nothing. A proxy needs a key to route by, and a cluster's node may not own it.
-            let key = may_be_proxy.then(|| format!("lock:{number}:lockattr:ping"));
-            for hash in context.earlier_scripts {
-                all.cmd("EVALSHA").arg(hash).arg(key.iter().len()).arg(&key).arg("is_lock");
-            }
-        }
+        add_probes(&mut all, server, may_be_proxy);
         let probes = all.len() - set_up.len();
         if context.stores_locks && !may_be_proxy {
             all.cmd("INFO");
@@ -246,29 +236,48 @@ impl Connection {
             return Err(io::Error::other("it gave a reply of an unexpected shape").into());
         }
         replies.by_ref().take(set_up.len()).try_for_each(check_set_up)?;
-        let scripts: Vec<_> = replies.by_ref().take(probes).collect();
+        note_probes(server, &replies.by_ref().take(probes).collect::<Vec<_>>());
         let info = replies.next().map(info).transpose()?.flatten();
-
-        if scripts.iter().any(has_run) {
-            locked(&context.used_by_earlier).insert(name);
-        } else {
-            locked(&context.used_by_earlier).remove(&name);
-        }
-        let mut health = locked(&server.health);
-        health.is_known = true;
-        let text = info.as_deref().unwrap_or_default();
-        let has_restarted = health.read(text, context.allows_eviction, Instant::now());
-        let is_loading = health.is_loading;
-        drop(health);
-        if has_restarted {
-            (context.listener)(News::Disrupted);
-        }
-        if is_loading {
-            // The pause after a restart must count from a reading after the loading, which only a dial makes.
-            return Err(io::Error::other("it answered LOADING").into());
-        }
+        note_health(server, info.as_deref().unwrap_or_default())?;
         Ok(Self { answers_info: info.is_some(), ..self })
     }
+}
+
+/// Asks whether the server has run an earlier release's scripts. The verb that it uses changes nothing.
+fn add_probes(commands: &mut redis::Pipeline, server: &Server, may_be_proxy: bool) {
+    let context = &server.context;
+    let is_known = locked(&server.health).is_known;
+    let is_clean = is_known && !locked(&context.used_by_earlier).contains(&server.name);
+    let routes = if may_be_proxy && !is_clean { PROXY_PROBES } else { 1 };
+    for number in 0..routes {
+        // A proxy needs a key to route by, and a cluster's node may not own it.
+        let key = may_be_proxy.then(|| format!("lock:{number}:lockattr:ping"));
+        for hash in context.earlier_scripts {
+            commands.cmd("EVALSHA").arg(hash).arg(key.iter().len()).arg(&key).arg("is_lock");
+        }
+    }
+}
+
+fn note_probes(server: &Server, replies: &[Value]) {
+    let mut used_by_earlier = locked(&server.context.used_by_earlier);
+    if replies.iter().any(has_run) {
+        used_by_earlier.insert(server.name.clone());
+    } else {
+        used_by_earlier.remove(&server.name);
+    }
+}
+
+fn note_health(server: &Server, info: &str) -> io::Result<()> {
+    let context = &server.context;
+    let start = locked(&server.health).read(info, context.allows_eviction, Instant::now());
+    if start.is_new {
+        (context.listener)(News::Disrupted);
+    }
+    if start.is_loading {
+        // The pause after a restart must count from a reading after the loading, which only a dial makes.
+        return Err(io::Error::other("it answered LOADING"));
+    }
+    Ok(())
 }
 
 /// What some servers and proxies send in the place of a reply.

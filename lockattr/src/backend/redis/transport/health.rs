@@ -22,7 +22,7 @@ const LONGEST_LOAD: Duration = Duration::from_secs(600);
 /// For how long a reading is used. A replica reports to its primary this often.
 pub(super) const FRESH: Duration = Duration::from_secs(1);
 
-/// An address that has answered `INFO` is not taken for a proxy's this soon. It is longer than a connection lasts.
+/// For this long after an address has answered `INFO`, it is not taken for a proxy's. No connection lasts as long.
 const SAME_SERVER: Duration = Duration::from_secs(30);
 
 #[derive(Default)]
@@ -31,7 +31,6 @@ pub(super) struct Health {
     run_id: Option<String>,
     /// When a new connection last read that.
     identified: Option<Instant>,
-    pub(super) is_loading: bool,
     paused_until: Option<Instant>,
     /// The policy by which it evicts keys, if it does and the user has not accepted that.
     eviction: Option<String>,
@@ -42,9 +41,17 @@ pub(super) struct Health {
     counted: Option<Instant>,
 }
 
+/// What one reply to `INFO` says of the server's start.
+pub(super) struct Start {
+    /// It has restarted since the last reply.
+    pub(super) is_new: bool,
+    pub(super) is_loading: bool,
+}
+
 impl Health {
-    /// Takes in the reply to `INFO`. True if the server has restarted since the last.
-    pub(super) fn read(&mut self, info: &str, allows_eviction: bool, now: Instant) -> bool {
+    /// Takes in a new connection's reply to `INFO`, which is empty if there is none.
+    pub(super) fn read(&mut self, info: &str, allows_eviction: bool, now: Instant) -> Start {
+        self.is_known = true;
         let fields = InfoDict::new(info);
         let has_limit = fields.get::<u64>("maxmemory").is_some_and(|bytes| bytes > 0);
         let policy = fields.get::<String>("maxmemory_policy");
@@ -54,20 +61,20 @@ impl Health {
         self.note_restart(&fields, now)
     }
 
-    fn note_restart(&mut self, fields: &InfoDict, now: Instant) -> bool {
+    fn note_restart(&mut self, fields: &InfoDict, now: Instant) -> Start {
         let run_id = fields.get::<String>("run_id");
         self.identified = run_id.is_some().then_some(now);
-        let has_restarted = self.run_id.is_some() && run_id.is_some() && run_id != self.run_id;
+        let is_new = self.run_id.is_some() && run_id.is_some() && run_id != self.run_id;
         // Holders cannot ask a server that is loading, so the restart ends only with the loading.
-        self.is_loading = fields.get::<u8>("loading") == Some(1);
+        let is_loading = fields.get::<u8>("loading") == Some(1);
         let uptime = Duration::from_secs(fields.get("uptime_in_seconds").unwrap_or(0));
-        if has_restarted && (self.is_loading || uptime < LONGEST_LOAD) {
+        if is_new && (is_loading || uptime < LONGEST_LOAD) {
             self.paused_until = Some(now + RESTART_PAUSE);
         }
-        if !self.is_loading {
+        if !is_loading {
             self.run_id = run_id.or(self.run_id.take());
         }
-        has_restarted
+        Start { is_new, is_loading }
     }
 
     pub(super) fn has_answered_lately(&self, now: Instant) -> bool {
