@@ -53,6 +53,8 @@ pub(super) struct Search<'a> {
     bids: FuturesUnordered<Abortable<Bid<'a>>>,
     /// The shards that it has bids for.
     standing: BTreeMap<u32, AbortHandle>,
+    /// The shards that the last survey found worth a bid.
+    last_chosen: Vec<u32>,
     next_survey: Option<Instant>,
     rounds: u32,
     /// Some of its bids are for shards of other members.
@@ -68,6 +70,7 @@ impl<'a> Search<'a> {
             survey: Fuse::terminated(),
             bids: FuturesUnordered::new(),
             standing: BTreeMap::new(),
+            last_chosen: Vec::new(),
             next_survey: None,
             rounds: 0,
             is_asking: false,
@@ -82,7 +85,7 @@ impl<'a> Search<'a> {
         self.survey.is_terminated() && self.next_survey.is_none()
     }
 
-    /// What it has seen may be out of date. Its bids stand until the next survey, and one that is under way goes on.
+    /// What it has seen may be out of date. Its bids stand, and a survey that is under way goes on.
     pub(super) fn hurry(&mut self) {
         self.rounds = 0;
         self.next_survey = self.next_survey.map(|_| Instant::now());
@@ -105,7 +108,7 @@ impl<'a> Search<'a> {
         let surplus = if self.is_asking { surplus } else { Vec::new() };
         // It asks for all the shards of two members that leave. The bound matters when many join at once.
         let most = FEW_BIDS.max((shares.own + 1) * 2 + shares.others.len());
-        self.queue_for(unworked.into_iter().chain(surplus).take(most));
+        self.queue_for(unworked.into_iter().chain(surplus).take(most).collect());
         let longest = LONGEST_PAUSE.max(PAUSE_FOR_EACH * self.count);
         self.next_survey = Some(Instant::now() + doubled(FIRST_PAUSE, self.rounds, longest));
         self.rounds = self.rounds.saturating_add(1);
@@ -113,9 +116,12 @@ impl<'a> Search<'a> {
     }
 
     /// A bid that stands keeps its place in the queue, so no member that keeps crashing gets ahead of it.
-    fn queue_for(&mut self, shards: impl Iterator<Item = u32>) {
+    ///
+    /// It ends only when two surveys in a row leave it out. A released shard passes through the hands of members who
+    /// have just had enough, and a survey can take one of those for its worker.
+    fn queue_for(&mut self, chosen: Vec<u32>) {
         let mut former = std::mem::take(&mut self.standing);
-        for shard in shards {
+        for &shard in &chosen {
             let handle = former.remove(&shard).unwrap_or_else(|| {
                 let won = self.persistence.acquire(self.role.lock(shard));
                 let (bid, handle) = abortable(won.map_ok(move |guard| (shard, guard)).boxed());
@@ -123,6 +129,9 @@ impl<'a> Search<'a> {
                 handle
             });
             self.standing.insert(shard, handle);
+        }
+        for shard in std::mem::replace(&mut self.last_chosen, chosen) {
+            self.standing.extend(former.remove_entry(&shard));
         }
         former.values().for_each(AbortHandle::abort);
     }
@@ -197,6 +206,7 @@ impl Candidates {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::api::Client;
     use crate::roles::shares::Other;
 
     #[test]
@@ -209,5 +219,25 @@ mod tests {
         let shares = Shares { own: 3, own_client: "own".into(), others };
         let Candidates { unworked, surplus } = Candidates::among(&holders.collect(), &shares);
         assert_eq!((unworked, surplus), (vec![6, 5], vec![4]));
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_bid_outlasts_one_survey_that_shows_its_shard_with_a_member() {
+        let other = Other { client: "member".into(), keeps: 1, has_failures: false };
+        let shares = Shares { own: 1, own_client: "own".into(), others: vec![other] };
+        let mut is_won = Vec::new();
+        for surveys in [&["leaver", "member"][..], &["leaver", "member", "member"]] {
+            let (client, persistence) = (Client::in_memory(), Persistence::default());
+            let role = client.shards("k", 1);
+            let held = client.lock("k:0").acquire().await.unwrap();
+            let mut search = Search::new(&role, &persistence, 1);
+            for holder in surveys {
+                search.bid(&vec![(0, Some(holder.to_string()))], &shares, 1);
+                assert!(matches!(search.next().await, Ok(Event::Due)));
+            }
+            held.release().await.unwrap();
+            is_won.push(matches!(search.next().await, Ok(Event::Won(0, _))));
+        }
+        assert_eq!(is_won, [true, false]);
     }
 }
