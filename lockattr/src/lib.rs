@@ -27,8 +27,8 @@
 //! [`Client::shards`] keep a role.
 //!
 //! Async calls need a tokio runtime with its I/O and time drivers on, as `#[tokio::main]` gives. The
-//! features `cluster`, `sentinel`, `tls`, `postgres`, `testing`, `metrics` (for that crate's 0.25) and `metrics-0-24` are
-//! off by default.
+//! features `cluster`, `sentinel`, `tls`, `tls-aws-lc-rs`, `postgres`, `testing`, `metrics` (for that crate's 0.25) and
+//! `metrics-0-24` are off by default.
 
 #![cfg_attr(docsrs, feature(doc_cfg))]
 #![warn(missing_docs)]

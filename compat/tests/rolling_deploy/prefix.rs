@@ -2,7 +2,7 @@
 //! release has used. Otherwise old and new processes would lock different keys in silence.
 
 use lockattr::{Client, ErrorKind, LockError};
-use lockattr_tests::{Deployment, Topology, eventually, in_full, is_free, proxied};
+use lockattr_tests::{Deployment, Proxy, Topology, eventually, in_full, is_free, proxied};
 
 use crate::sides::old_client;
 
@@ -64,14 +64,37 @@ async fn no_prefix_is_refused_once_the_release_has_used_the_key_s_shard() {
 
 #[tokio::test(flavor = "multi_thread")]
 async fn a_running_client_refuses_once_its_connection_is_replaced() {
-    let (server, proxy) = proxied();
-    let new = Client::open(&proxy.url()).unwrap();
-    assert!(is_free(&new, "k").await);
-    released::Client::open(&server.url()).unwrap().lock("k").run(async {}).await.unwrap();
+    for topology in [Topology::Single, Topology::Twemproxy] {
+        let deployment = Deployment::start(topology);
+        let (proxy, url) = Proxy::before(&deployment.urls()[0]);
+        for key in (0..6).map(|number| format!("k:{number}")) {
+            println!("{topology:?}, {key}");
+            deployment.servers().iter().for_each(|server| server.run(&["SCRIPT", "FLUSH"]));
+            let new = Client::open(&url).unwrap();
+            assert!(is_free(&new, &key).await);
+            old_client(&deployment).lock(&key).run(async {}).await.unwrap();
 
+            proxy.cut();
+            let call = async || new.lock(&key).run(async {}).await;
+            eventually!("it refuses", call().await.is_err_and(|it| it.kind() == ErrorKind::Config));
+            names_both_choices(call().await);
+        }
+    }
+}
+
+/// The release's processes may still run, and send their script again with their next request.
+#[tokio::test(flavor = "multi_thread")]
+async fn a_client_goes_on_refusing_when_the_server_forgets_its_scripts() {
+    let (server, proxy) = proxied();
+    released::Client::open(&server.url()).unwrap().lock("k").run(async {}).await.unwrap();
+    let new = Client::open(&proxy.url()).unwrap();
+    names_both_choices(new.lock("k").run(async {}).await);
+
+    server.run(&["SCRIPT", "FLUSH"]);
+    let dials = proxy.dials();
     proxy.cut();
     let call = async || new.lock("k").run(async {}).await;
-    eventually!("it refuses", call().await.is_err_and(|error| error.kind() == ErrorKind::Config));
+    eventually!("it has dialled again", call().await.is_ok() || proxy.dials() > dials);
     names_both_choices(call().await);
 }
 

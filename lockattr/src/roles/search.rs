@@ -55,6 +55,8 @@ pub(super) struct Search<'a> {
     standing: BTreeMap<u32, AbortHandle>,
     /// The shards that the last survey found worth a bid.
     last_chosen: Vec<u32>,
+    /// The last survey found shards that nobody works on.
+    had_unworked: bool,
     next_survey: Option<Instant>,
     rounds: u32,
     /// Some of its bids are for shards of other members.
@@ -71,6 +73,7 @@ impl<'a> Search<'a> {
             bids: FuturesUnordered::new(),
             standing: BTreeMap::new(),
             last_chosen: Vec::new(),
+            had_unworked: false,
             next_survey: None,
             rounds: 0,
             is_asking: false,
@@ -100,7 +103,7 @@ impl<'a> Search<'a> {
     }
 
     /// Replaces its bids. It turns to other members' shards only if those that nobody works on are fewer than it `wants`.
-    /// False if every shard has a worker.
+    /// False if neither this survey nor the last has shown a shard without a worker.
     pub(super) fn bid(&mut self, holders: &Holders, shares: &Shares, wants: usize) -> bool {
         let Candidates { unworked, surplus } = Candidates::among(holders, shares);
         let has_unworked = !unworked.is_empty();
@@ -112,7 +115,8 @@ impl<'a> Search<'a> {
         let longest = LONGEST_PAUSE.max(PAUSE_FOR_EACH * self.count);
         self.next_survey = Some(Instant::now() + doubled(FIRST_PAUSE, self.rounds, longest));
         self.rounds = self.rounds.saturating_add(1);
-        has_unworked
+        let had_unworked = std::mem::replace(&mut self.had_unworked, has_unworked);
+        has_unworked || had_unworked
     }
 
     /// A bid that stands keeps its place in the queue, so no member that keeps crashing gets ahead of it.
@@ -239,5 +243,15 @@ mod tests {
             is_won.push(matches!(search.next().await, Ok(Event::Won(0, _))));
         }
         assert_eq!(is_won, [true, false]);
+    }
+
+    #[tokio::test]
+    async fn it_takes_two_surveys_to_show_that_a_dead_member_s_shard_has_a_worker() {
+        let other = Other { client: "member".into(), keeps: 1, has_failures: false };
+        let shares = Shares { own: 0, own_client: "own".into(), others: vec![other] };
+        let (role, persistence) = (Client::in_memory().shards("k", 1), Persistence::default());
+        let mut search = Search::new(&role, &persistence, 1);
+        let survey = |holder: &str| search.bid(&vec![(0, Some(holder.into()))], &shares, 0);
+        assert_eq!(["dead", "member", "member"].map(survey), [true, true, false]);
     }
 }

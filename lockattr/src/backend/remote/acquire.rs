@@ -67,8 +67,8 @@ async fn wait(bidder: &mut Bidder) -> Result<Grant> {
         let waiter = Waiter::join(&remote, &bidder.bid, position, &mut bidder.evidence)?;
         event.take().into_iter().for_each(env::report);
         match remote.roll_call.attend(Box::pin(waiter.until_granted(bidder.bid.clone()))).await {
-            Some(Ok(Turn::Granted(grant))) => return Ok(grant),
-            Some(Ok(Turn::Useless { bad_grant })) => {
+            Some(Ok(Collected::Granted(grant))) => return Ok(grant),
+            Some(Ok(Collected::Useless { bad_grant })) => {
                 bidder.evidence.bad_grant = bad_grant;
                 bad_grants += 1;
                 sleep(back_off(bad_grants, bidder.bid.retry)).await;
@@ -103,7 +103,7 @@ async fn give_up(bidder: &mut Bidder) -> LockError {
 }
 
 /// What a call makes of its offer.
-enum Turn {
+enum Collected {
     Granted(Grant),
     /// The key was gone, or could not be renewed in time.
     Useless {
@@ -131,7 +131,7 @@ impl Waiter {
         Ok(Self { remote: remote.clone(), key: bid.key.clone(), position: Some(position) })
     }
 
-    async fn until_granted(mut self, bid: Bid) -> Result<Turn> {
+    async fn until_granted(mut self, bid: Bid) -> Result<Collected> {
         let Offer { token, until } = self.collect().await?;
         let (remote, now) = (&self.remote, Instant::now());
         let has_queue = remote.store.abilities(&bid.key).has_queue;
@@ -147,10 +147,10 @@ impl Waiter {
         }
         match ready {
             Ok(Some(until)) => {
-                Ok(Turn::Granted(Grant { claim, until: Some(until), has_waited: true }))
+                Ok(Collected::Granted(Grant { claim, until: Some(until), has_waited: true }))
             }
             Err(error) if error.kind() != ErrorKind::Unavailable => Err(error),
-            _ => Ok(Turn::Useless { bad_grant }),
+            _ => Ok(Collected::Useless { bad_grant }),
         }
     }
 

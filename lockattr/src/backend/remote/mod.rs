@@ -6,11 +6,11 @@
 //! 1. **Callers wait in their client**, in one `Line` for each key. The server sees only the first, and their number.
 //! 2. **A line has one ticket** in the server's queue. It bears the token of the line's first caller,
 //!    and that caller's age. The server keeps tickets in order of arrival, which merges the clients' lines.
-//! 3. **One request does everything**, with one in flight for each line: it releases, confirms, asks for the
+//! 3. **One request carries all of a line's work**, with one in flight at a time: it releases, confirms, asks for the
 //!    key, and replaces the ticket. When the first ticket's turn comes, the server wakes its client.
 //! 4. **A grant says how far the way is clear**: up to the arrival of the oldest rival ticket.
 //! 5. **A holder hands the key over** to its line's next caller with no request, if that caller arrived
-//!    within the clear time. So nobody is passed.
+//!    within the clear time. So nobody is passed, but in batched order and under overload.
 //! 6. **A hand-over hides no loss.** The call that has ended awaits the next reply, which confirms that the
 //!    key is still held. The next body starts at once, if the server saw the key held a moment ago.
 //!
@@ -22,14 +22,18 @@
 //! |---|---|
 //! | `acquire`, `attempt` | The call finds the key held, and joins the line. |
 //! | `line/mod` | The line's state. The call enters it by `join`, and waits in `collect`. |
-//! | `line/request` | The line asks for the key, and gets a ticket. `driver` sends the request. |
-//! | `line/reply` | A reply (`reported`) or a wake-up (`lines`, then `awarded`) grants the key. |
-//! | `claim` | The body has ended, and gives the key back to the line. |
+//! | `driver` | `open_line` starts a task for a new line, which sends its requests. |
+//! | `line/request` | The line asks for the key, and gets a ticket. |
+//! | `line/reply` | A reply (`reported`) or an award (`awarded`) grants the key. Any other wake-up makes the line ask again. |
+//! | `acquire` | `until_granted` makes a claim of the offer, and renews it if need be. |
+//! | `claim` | The body has ended, and gives the key back to the line. Its lease says whether that may pass it on. |
 //! | `line/mod`, `line/tenure` | The line hands the key over, or releases it. |
+//! | `line/reply` | The next request confirms or releases, and `give_verdicts` answers the call that has ended. |
 //!
-//! Nothing in `line/` does I/O or reads the time. Beside that path, `line/pace` says when to ask again, `trust` how much
-//! of a lease counts, and `outcome` which error a call gets. `releaser` repeats releases. `store` is the server's
-//! contract, and `backend` is this folder's own.
+//! Nothing in `line/` does I/O, and it is told the time. Beside that path, `lines` takes in wake-ups, `line/pace` says when
+//! to ask again, `trust` how much of a lease counts, and `outcome` which error a call gets. `releaser` repeats releases.
+//! `store` is the server's contract, and `backend` is this folder's own. One folder up, `fifo` chooses the next caller,
+//! and `roll_call` drops those that are no longer polled.
 
 mod acquire;
 mod attempt;

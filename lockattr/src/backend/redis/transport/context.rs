@@ -1,8 +1,7 @@
 //! The settings and findings that all the servers of one deployment share.
 
-use std::collections::BTreeSet;
-use std::sync::atomic::AtomicBool;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
 use super::request::Purpose;
@@ -10,7 +9,6 @@ use super::request::Purpose;
 use crate::backend::tls::Tls;
 use crate::backend::{Credentials, Provider};
 use crate::types::error::LockError;
-use crate::types::locked;
 
 /// How many replicas must have a write.
 #[derive(Clone, Copy, PartialEq)]
@@ -58,15 +56,16 @@ pub(super) struct Context {
     pub(super) allows_eviction: bool,
     /// The hashes of scripts whose presence shows processes that lock under another default prefix.
     pub(super) earlier_scripts: &'static [&'static str],
-    /// The servers that knew one when they were last dialled. One is enough, since a prefix moves a key to another shard.
-    pub(super) used_by_earlier: Mutex<BTreeSet<String>>,
+    /// A server has known one. One is enough, since a prefix moves a key to another shard. It is never cleared,
+    /// since a restart or a failover makes a server forget the scripts of processes that still run.
+    pub(super) is_used_by_earlier: AtomicBool,
 }
 
 impl Context {
     /// Why a request with this purpose must not be sent to any of its servers.
     pub(super) fn objection(&self, purpose: Purpose) -> Option<LockError> {
         let is_refused =
-            !matches!(purpose, Purpose::Upkeep) && !locked(&self.used_by_earlier).is_empty();
+            !matches!(purpose, Purpose::Upkeep) && self.is_used_by_earlier.load(Relaxed);
         is_refused.then(|| {
             LockError::config(
                 "an earlier release of lockattr has used this server, and its default prefix was empty: \

@@ -5,6 +5,7 @@
 
 use std::io;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
 use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
@@ -213,12 +214,8 @@ impl Connection {
             set_up.cmd("SELECT").arg(context.database);
         }
         let may_be_proxy = context.is_single && self.dialect == Dialect::Terse;
-        if may_be_proxy && locked(&server.health).has_answered_lately(Instant::now()) {
-            // It is the same server, and a connection that sends no `INFO` would miss its replicas or a restart.
-            return Err(io::Error::from(io::ErrorKind::ConnectionAborted).into());
-        }
         let mut all = set_up.clone();
-        add_probes(&mut all, server, may_be_proxy);
+        add_probes(&mut all, context.earlier_scripts, may_be_proxy);
         let probes = all.len() - set_up.len();
         if context.stores_locks && !may_be_proxy {
             all.cmd("INFO");
@@ -236,40 +233,37 @@ impl Connection {
             return Err(io::Error::other("it gave a reply of an unexpected shape").into());
         }
         replies.by_ref().take(set_up.len()).try_for_each(check_set_up)?;
-        note_probes(server, &replies.by_ref().take(probes).collect::<Vec<_>>());
+        let scripts: Vec<_> = replies.by_ref().take(probes).collect();
+        if scripts.iter().any(has_run) {
+            context.is_used_by_earlier.store(true, Relaxed);
+        }
         let info = replies.next().map(info).transpose()?.flatten();
-        note_health(server, info.as_deref().unwrap_or_default())?;
+        note_health(server, info.as_deref().unwrap_or_default(), may_be_proxy)?;
         Ok(Self { answers_info: info.is_some(), ..self })
     }
 }
 
 /// Asks whether the server has run an earlier release's scripts. The verb that it uses changes nothing.
-fn add_probes(commands: &mut redis::Pipeline, server: &Server, may_be_proxy: bool) {
-    let context = &server.context;
-    let is_known = locked(&server.health).is_known;
-    let is_clean = is_known && !locked(&context.used_by_earlier).contains(&server.name);
-    let routes = if may_be_proxy && !is_clean { PROXY_PROBES } else { 1 };
+fn add_probes(commands: &mut redis::Pipeline, hashes: &[&str], may_be_proxy: bool) {
+    let routes = if may_be_proxy { PROXY_PROBES } else { 1 };
     for number in 0..routes {
         // A proxy needs a key to route by, and a cluster's node may not own it.
         let key = may_be_proxy.then(|| format!("lock:{number}:lockattr:ping"));
-        for hash in context.earlier_scripts {
+        for hash in hashes {
             commands.cmd("EVALSHA").arg(hash).arg(key.iter().len()).arg(&key).arg("is_lock");
         }
     }
 }
 
-fn note_probes(server: &Server, replies: &[Value]) {
-    let mut used_by_earlier = locked(&server.context.used_by_earlier);
-    if replies.iter().any(has_run) {
-        used_by_earlier.insert(server.name.clone());
-    } else {
-        used_by_earlier.remove(&server.name);
+fn note_health(server: &Server, info: &str, may_be_proxy: bool) -> io::Result<()> {
+    let (context, now) = (&server.context, Instant::now());
+    let mut health = locked(&server.health);
+    if may_be_proxy && health.has_answered_lately(now) {
+        // It is the same server, and a connection that sends no `INFO` would miss its replicas or a restart.
+        return Err(io::ErrorKind::ConnectionAborted.into());
     }
-}
-
-fn note_health(server: &Server, info: &str) -> io::Result<()> {
-    let context = &server.context;
-    let start = locked(&server.health).read(info, context.allows_eviction, Instant::now());
+    let start = health.read(info, context.allows_eviction, now);
+    drop(health);
     if start.is_new {
         (context.listener)(News::Disrupted);
     }

@@ -34,8 +34,6 @@ pub(super) struct Health {
     paused_until: Option<Instant>,
     /// The policy by which it evicts keys, if it does and the user has not accepted that.
     eviction: Option<String>,
-    /// A connection to it has been prepared before.
-    pub(super) is_known: bool,
     /// How many replicas are connected, and when that was read.
     pub(super) replicas: usize,
     counted: Option<Instant>,
@@ -51,7 +49,6 @@ pub(super) struct Start {
 impl Health {
     /// Takes in a new connection's reply to `INFO`, which is empty if there is none.
     pub(super) fn read(&mut self, info: &str, allows_eviction: bool, now: Instant) -> Start {
-        self.is_known = true;
         let fields = InfoDict::new(info);
         let has_limit = fields.get::<u64>("maxmemory").is_some_and(|bytes| bytes > 0);
         let policy = fields.get::<String>("maxmemory_policy");

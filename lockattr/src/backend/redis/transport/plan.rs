@@ -148,7 +148,7 @@ impl Plan {
             stores_locks: false,
             allows_eviction: true,
             earlier_scripts: &[],
-            used_by_earlier: Default::default(),
+            is_used_by_earlier: Default::default(),
         }
     }
 }

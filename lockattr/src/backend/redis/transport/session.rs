@@ -121,8 +121,11 @@ impl Session {
     /// Gives the job back if it is to be sent.
     fn admit(&self, job: Job, now: Instant) -> Option<Job> {
         let purpose = job.request.purpose;
-        let objection = self.server.context.objection(purpose);
-        let objection = objection.or_else(|| locked(&self.server.health).objection(purpose, now));
+        if let Some(error) = self.server.context.objection(purpose) {
+            job.fail(error.privately(&self.server.name));
+            return None;
+        }
+        let objection = locked(&self.server.health).objection(purpose, now);
         let Some(error) = objection.map(|error| error.privately(&self.server.name)) else {
             let is_left_out = job.request.is_optional && self.dialect == Dialect::Terse;
             return (!is_left_out && job.depart()).then_some(job);

@@ -201,7 +201,9 @@ fn apply_query(url: &mut Url, query: &str) -> Result<(), String> {
             ("ssl_cert_reqs", _) => return Err("the URL's `ssl_cert_reqs` must be `required` or `none`".into()),
             ("ssl" | "tls", "true") if url.tls => {}
             ("ssl" | "tls", _) => return Err("the scheme chooses encryption: write rediss:// for TLS, and redis:// for none".into()),
-            ("protocol", _) => url.is_resp2 = matches!(word.as_str(), "resp2" | "2"),
+            ("protocol", "resp2" | "2") => url.is_resp2 = true,
+            ("protocol", "resp3" | "3") => url.is_resp2 = false,
+            ("protocol", _) => return Err("the URL's `protocol` must be `resp2` or `resp3`; for Redisson's format, call `protocol` on `Client::builder`".into()),
             // It picks IPv4 or IPv6 for other clients. Every address of a name is tried here.
             ("family", _) => {}
             _ => return Err("the URL's query may hold only db, user, pass, prefix, replicas, eviction, io_timeout, connect_timeout, protocol, family, sentinel_user, sentinel_pass, tls_server_name and ssl_cert_reqs: set the rest on `Client::builder`".into()),
@@ -276,6 +278,7 @@ mod tests {
             ("hunter2://h", "must start with"),
             ("redis://", "host"),
             ("redis://h?ssl=true", "rediss://"),
+            ("redis://h?protocol=redisson", "Client::builder"),
             ("redis://h:1,password=hunter2,ssl=True", "connection string"),
             ("redis://h?replicas=hunter2", "number"),
             ("redis://h?sentinel_pass=hunter2", "sentinel://"),

@@ -44,7 +44,7 @@ pub(super) struct Line {
     offers: BTreeMap<Position, Result<PendingOffer>>,
     /// `None` while a request that asks is in flight, since its reply decides.
     ticket: Option<Ticket>,
-    /// The exclusive hold that this line has won, while its turns may pass it on.
+    /// The exclusive grant that this line has won, while its turns may pass it on.
     tenure: Option<Tenure>,
     pub(super) releaser: Releaser,
     /// The turns that have ended, and await the next request about their token.

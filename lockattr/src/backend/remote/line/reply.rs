@@ -109,8 +109,8 @@ impl Line {
     /// A wake-up has granted a ticket the key.
     pub(crate) fn awarded(&mut self, award: Award, now: Instant) {
         if let Some(request) = self.in_flight.as_mut().filter(|request| !request.asked.is_empty()) {
-            // That request claims or releases an older ticket's grant. To ask again as well would keep a
-            // request in flight at every award, and under overload none would ever be used.
+            // An award to this request's ticket is kept until its reply. An older one is dropped, since this request
+            // claims or releases that grant. To ask again as well would keep a request in flight at every award.
             request.award = request.award.or((award.stamp == request.stamp).then_some(award));
             return;
         }

@@ -1,4 +1,4 @@
-//! One exclusive hold across the turns that share it, and the rule for a hand-over.
+//! One exclusive grant across the turns that share it, and the rule for a hand-over.
 
 use std::sync::Weak;
 use std::task::Waker;
@@ -79,6 +79,7 @@ impl Tenure {
         }
     }
 
+    /// The tokens of all its turns have one serial.
     pub(super) fn is_of(&self, serial: u64) -> bool {
         self.token.serial == serial
     }
