@@ -68,10 +68,13 @@ impl Evidence {
         self.bad_grant = self.bad_grant.take().or_else(|| other.bad_grant.clone());
     }
 
-    /// Takes over what a call's line has learnt, unless that is nothing.
+    /// Takes over what a call's line has learnt. A line that has heard nothing can only add a silence.
     pub(super) fn update_from(&mut self, line: &Self) {
-        if !matches!(line.last, Heard::Nothing) || line.unanswered_since.is_some() {
-            self.clone_from(line);
+        match line.last {
+            Heard::Nothing => {
+                self.unanswered_since = line.unanswered_since.or(self.unanswered_since)
+            }
+            _ => self.clone_from(line),
         }
     }
 
@@ -107,5 +110,23 @@ impl Evidence {
             }
             (_, None) => LockError::busy("another caller", waited),
         })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// A call's line can end while the call renews its grant. Giving that grant back then opens a new one.
+    #[test]
+    fn a_line_that_has_heard_nothing_erases_nothing_that_a_call_has_heard() {
+        let sent = Some(Instant::now());
+        let new_line = Evidence { unanswered_since: sent, ..Evidence::default() };
+        for heard in [Heard::Held, Heard::Failed(LockError::unavailable("no replica"))] {
+            let mut call = Evidence { last: heard.clone(), ..Evidence::default() };
+            call.update_from(&new_line);
+            assert_eq!(std::mem::discriminant(&call.last), std::mem::discriminant(&heard));
+            assert_eq!(call.unanswered_since, sent);
+        }
     }
 }
