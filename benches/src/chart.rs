@@ -1,4 +1,4 @@
-//! Charts in SVG.
+//! The manual's chart, in SVG.
 
 pub struct Panel {
     pub title: &'static str,
@@ -30,40 +30,6 @@ pub fn bars(panels: &[Panel]) -> String {
         body += "</g>\n";
     }
     page(panels.len().div_ceil(2) * height, &body)
-}
-
-pub struct Curve {
-    pub name: &'static str,
-    /// Calls offered as a multiple of capacity, and calls served as a share of it.
-    pub points: Vec<(f64, f64)>,
-}
-
-pub fn lines(curves: &[Curve]) -> String {
-    let (x, y) = (|load: f64| 200.0 + load.log2() * 130.0, |share: f64| 290.0 - share * 220.0);
-    let mut body = "<text x='10' y='20' font-weight='bold'>Calls served, as a share of capacity, against calls offered, as a multiple of it</text>\n".to_owned();
-    for share in [0.0, 0.25, 0.5, 0.75, 1.0] {
-        let y = y(share);
-        body += &format!(
-            "<path d='M60 {y}H780' stroke='#e2e8f0'/><text x='52' y='{}' text-anchor='end'>{share}</text>\n",
-            y + 4.0
-        );
-    }
-    for (load, _) in curves.first().iter().flat_map(|curve| &curve.points) {
-        body += &format!("<text x='{:.0}' y='310' text-anchor='middle'>{load}x</text>\n", x(*load));
-    }
-    for (row, (Curve { name, points }, colour)) in
-        curves.iter().zip(["#c2410c", "#2563eb", "#64748b"]).enumerate()
-    {
-        let points: String = points
-            .iter()
-            .map(|(load, share)| format!("{:.0},{:.0} ", x(*load), y(*share)))
-            .collect();
-        body += &format!(
-            "<polyline points='{points}' fill='none' stroke='{colour}' stroke-width='2.5'/><text x='800' y='{}' fill='{colour}'>{name}</text>\n",
-            74 + row * 20
-        );
-    }
-    page(325, &body)
 }
 
 fn page(height: usize, body: &str) -> String {

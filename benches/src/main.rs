@@ -52,7 +52,7 @@ struct Args {
     /// Run only the locks, or the stress cases, with these names. Ratios are to the first lock.
     #[arg(long, num_args = 1..)]
     only: Vec<String>,
-    /// Write performance.svg and overload.svg to this folder.
+    /// Write performance.svg to this folder.
     #[arg(long)]
     charts: Option<PathBuf>,
     /// One memory measurement, which needs a fresh process.
@@ -87,10 +87,7 @@ async fn main() -> anyhow::Result<()> {
         limits::report(&args.only).await?;
     }
     if wanted(Part::Overload) {
-        let curves = overload::against_peers().await?;
-        if let Some(folder) = &args.charts {
-            std::fs::write(folder.join("overload.svg"), chart::lines(&curves))?;
-        }
+        overload::against_peers().await?;
     }
     if wanted(Part::Fleet) {
         fleet::report(&args.only).await?;

@@ -7,7 +7,6 @@ use lockattr::Client;
 use lockattr_tests::{Server, ms, offer};
 use tokio::time::sleep;
 
-use crate::chart::Curve;
 use crate::external::External;
 
 const LOADS: [f64; 6] = [0.5, 1.0, 2.0, 5.0, 10.0, 20.0];
@@ -48,7 +47,7 @@ async fn body() -> Instant {
     Instant::now()
 }
 
-pub async fn against_peers() -> Result<Vec<Curve>> {
+pub async fn against_peers() -> Result<()> {
     let server = Server::start();
     // From now on it counts what it would send a replica.
     drop(server.replica());
@@ -68,13 +67,12 @@ pub async fn against_peers() -> Result<Vec<Curve>> {
     );
     let names =
         ["lockattr", "rslock"].into_iter().chain(redisson.is_some().then_some("Redisson RLock"));
-    let mut curves: Vec<_> = names.map(|name| Curve { name, points: Vec::new() }).collect();
     for load in LOADS {
-        for curve in &mut curves {
+        for name in names.clone() {
             server.run(&["DEL", "sale"]);
             let (start, cpu, bytes, rate) =
                 (Instant::now(), server.cpu_seconds(), replicated(), load * capacity);
-            let served = match (curve.name, &mut redisson) {
+            let served = match (name, &mut redisson) {
                 ("lockattr", _) => {
                     let call = || {
                         let lock = client.lock("sale").ttl(TTL).wait(WAIT);
@@ -104,9 +102,8 @@ pub async fn against_peers() -> Result<Vec<Curve>> {
                 (server.cpu_seconds() - cpu) / seconds * 100.0,
                 (replicated() - bytes) / seconds / 1e3,
             );
-            println!("| {load}x | {} | {served:.0} | {cpu:.0}% | {kilobytes:.0} |", curve.name);
-            curve.points.push((load, served / capacity));
+            println!("| {load}x | {name} | {served:.0} | {cpu:.0}% | {kilobytes:.0} |");
         }
     }
-    Ok(curves)
+    Ok(())
 }

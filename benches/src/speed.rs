@@ -218,10 +218,9 @@ pub async fn against_peers(works: &[Work], plan: Plan, only: &[String]) -> Resul
             )
             .await?;
             print_table(work, &rows);
-            panels.push(Panel {
-                title: work.title,
-                bars: rows.into_iter().map(|row| (row.name, median(&row.rates))).collect(),
-            });
+            let shown = rows.into_iter().filter(|row| row.name != LAST_RELEASE);
+            let bars = shown.map(|row| (row.name, median(&row.rates))).collect();
+            panels.push(Panel { title: work.title, bars });
         }
     }
     Ok(panels)
