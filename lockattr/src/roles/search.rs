@@ -29,7 +29,7 @@ const PAUSE_FOR_EACH: Duration = Duration::from_millis(1);
 /// So many inspections fit in one request.
 const AT_ONCE: usize = 256;
 
-/// A member may always queue for this many shards.
+/// A member may queue for this many shards, however small its quota.
 const FEW_BIDS: usize = 64;
 
 /// Each shard with the client that holds it, which is empty for another library's lock.
@@ -43,6 +43,15 @@ pub(super) enum Event {
     Won(u32, Guard),
     /// It is time to `survey` again.
     Due,
+}
+
+/// How many more shards a member is looking for.
+#[derive(Clone, Copy)]
+pub(super) struct Need {
+    /// It would take this many.
+    pub(super) room: usize,
+    /// It would ask other members for this many, if those that nobody works on are fewer.
+    pub(super) wants: usize,
 }
 
 pub(super) struct Search<'a> {
@@ -102,16 +111,18 @@ impl<'a> Search<'a> {
         self.next_survey = None;
     }
 
-    /// Replaces its bids. It turns to other members' shards only if those that nobody works on are fewer than it `wants`.
-    /// False if neither this survey nor the last has shown a shard without a worker.
-    pub(super) fn bid(&mut self, holders: &Holders, shares: &Shares, wants: usize) -> bool {
-        let Candidates { unworked, surplus } = Candidates::among(holders, shares);
-        let has_unworked = !unworked.is_empty();
-        self.is_asking = unworked.len() < wants && !surplus.is_empty();
-        let surplus = if self.is_asking { surplus } else { Vec::new() };
-        // It asks for all the shards of two members that leave. The bound matters when many join at once.
+    /// Replaces its bids. False if neither this survey nor the last has shown a shard without a worker.
+    pub(super) fn bid(&mut self, holders: &Holders, shares: &Shares, need: Need) -> bool {
+        let has_bid = |shard| self.standing.contains_key(&shard);
+        let mut candidates = Candidates::among(holders, shares, has_bid);
+        let has_unworked = candidates.unworked() > 0;
+        if candidates.unworked() >= need.wants {
+            candidates.surplus.clear();
+        }
+        self.is_asking = !candidates.surplus.is_empty();
+        // It asks for all the shards of two members that leave.
         let most = FEW_BIDS.max((shares.own + 1) * 2 + shares.others.len());
-        self.queue_for(unworked.into_iter().chain(surplus).take(most).collect());
+        self.queue_for(candidates.choose(most, need.room));
         let longest = LONGEST_PAUSE.max(PAUSE_FOR_EACH * self.count);
         self.next_survey = Some(Instant::now() + doubled(FIRST_PAUSE, self.rounds, longest));
         self.rounds = self.rounds.saturating_add(1);
@@ -167,43 +178,58 @@ async fn holders_of(role: &Role, shards: Vec<u32>) -> Result<Holders> {
     stream::iter(shards).map(inspect).buffered(AT_ONCE).try_collect().await
 }
 
-/// The shards worth queueing for, likeliest first. Equals come in a random order.
+/// The shards worth queueing for, likeliest first. Among equals, those that have a bid keep it, and the rest come in a random order.
 struct Candidates {
-    /// The free ones, and then those whose holder is no member: the dead, the leaving, and programs that take one by hand.
-    unworked: Vec<u32>,
+    free: Vec<u32>,
+    /// Their holder is no member: the dead, the leaving, and programs that take one by hand.
+    orphaned: Vec<u32>,
     /// Those that a member has beyond what it will keep.
     surplus: Vec<u32>,
 }
 
 impl Candidates {
-    fn among(holders: &Holders, shares: &Shares) -> Self {
+    fn among(holders: &Holders, shares: &Shares, has_bid: impl Fn(u32) -> bool) -> Self {
         let mut held = BTreeMap::<_, Vec<u32>>::new();
         for (shard, client) in holders {
             held.entry(client.as_deref()).or_default().push(*shard);
         }
-        let (mut unworked, mut surplus) = (Vec::new(), Vec::new());
+        let (mut free, mut orphaned, mut surplus) = (Vec::new(), Vec::new(), Vec::new());
         for (client, shards) in held {
             let members = || shares.others.iter().filter(|other| Some(&*other.client) == client);
             let keeps: usize = members().map(|other| other.keeps).sum();
             let has_several =
                 members().count() + usize::from(client == Some(&shares.own_client)) > 1;
             let may_be_any = has_several || members().any(|other| other.has_failures);
-            for (index, shard) in shards.iter().enumerate() {
+            for (index, &shard) in shards.iter().enumerate() {
                 // A member gives up its highest shards. Where several share a client, or work fails, any may go.
-                match members().next() {
-                    None => unworked.push((client.is_some(), env::random(), *shard)),
-                    Some(_) if index >= keeps || (may_be_any && shards.len() > keeps) => {
-                        surplus.push((index < keeps, env::random(), *shard));
-                    }
-                    Some(_) => {}
-                }
+                let is_likely_kept = index < keeps;
+                let kind = match (client, members().next()) {
+                    (None, _) => &mut free,
+                    (_, None) => &mut orphaned,
+                    _ if !is_likely_kept || (may_be_any && shards.len() > keeps) => &mut surplus,
+                    _ => continue,
+                };
+                kind.push((is_likely_kept, !has_bid(shard), env::random(), shard));
             }
         }
-        let in_order = |mut ranked: Vec<(bool, u32, u32)>| {
+        let in_order = |mut ranked: Vec<(bool, bool, u32, u32)>| {
             ranked.sort_unstable();
-            ranked.into_iter().map(|(_, _, shard)| shard).collect()
+            ranked.into_iter().map(|(.., shard)| shard).collect()
         };
-        Self { unworked: in_order(unworked), surplus: in_order(surplus) }
+        Self { free: in_order(free), orphaned: in_order(orphaned), surplus: in_order(surplus) }
+    }
+
+    fn unworked(&self) -> usize {
+        self.free.len() + self.orphaned.len()
+    }
+
+    /// There are more than `most` when many members start at once. Then they all bid, so each needs few bids beyond its
+    /// `room`, and more would swamp the server. Orphans get no such cut: they come free later, maybe long before a survey.
+    fn choose(self, most: usize, room: usize) -> Vec<u32> {
+        let is_too_many = self.unworked() + self.surplus.len() > most;
+        let few = if is_too_many { room * 2 } else { most };
+        let (free, surplus) = (self.free.into_iter().take(few), self.surplus.into_iter().take(few));
+        free.chain(self.orphaned).chain(surplus).take(most).collect()
     }
 }
 
@@ -221,22 +247,39 @@ mod tests {
             |client: &str, keeps| Other { client: client.into(), keeps, has_failures: false };
         let others = vec![other("fair", 3), other("over", 2)];
         let shares = Shares { own: 3, own_client: "own".into(), others };
-        let Candidates { unworked, surplus } = Candidates::among(&holders.collect(), &shares);
-        assert_eq!((unworked, surplus), (vec![6, 5], vec![4]));
+        let candidates = Candidates::among(&holders.collect(), &shares, |_| false);
+        assert_eq!(candidates.choose(FEW_BIDS, 1), [6, 5, 4]);
+    }
+
+    #[test]
+    fn among_too_many_shards_it_keeps_a_few_bids_unless_their_holder_is_dead() {
+        let other = Other { client: "member".into(), keeps: 0, has_failures: false };
+        let shares = Shares { own: 2, own_client: "own".into(), others: vec![other] };
+        let chosen = |holder: Option<&str>, count| {
+            let holders = (0..count).map(|shard| (shard, holder.map(Into::into))).collect();
+            let mut chosen = Candidates::among(&holders, &shares, |shard| shard < 4).choose(10, 2);
+            chosen.sort_unstable();
+            chosen
+        };
+        for holder in [None, Some("member")] {
+            assert_eq!(chosen(holder, 10).len(), 10);
+            assert_eq!(chosen(holder, 1000), [0, 1, 2, 3]);
+        }
+        assert_eq!(chosen(Some("dead"), 1000).len(), 10);
     }
 
     #[tokio::test(start_paused = true)]
     async fn a_bid_outlasts_one_survey_that_shows_its_shard_with_a_member() {
         let other = Other { client: "member".into(), keeps: 1, has_failures: false };
         let shares = Shares { own: 1, own_client: "own".into(), others: vec![other] };
-        let mut is_won = Vec::new();
+        let (need, mut is_won) = (Need { room: 1, wants: 1 }, Vec::new());
         for surveys in [&["leaver", "member"][..], &["leaver", "member", "member"]] {
             let (client, persistence) = (Client::in_memory(), Persistence::default());
             let role = client.shards("k", 1);
             let held = client.lock("k:0").acquire().await.unwrap();
             let mut search = Search::new(&role, &persistence, 1);
             for holder in surveys {
-                search.bid(&vec![(0, Some(holder.to_string()))], &shares, 1);
+                search.bid(&vec![(0, Some(holder.to_string()))], &shares, need);
                 assert!(matches!(search.next().await, Ok(Event::Due)));
             }
             held.release().await.unwrap();
@@ -251,7 +294,8 @@ mod tests {
         let shares = Shares { own: 0, own_client: "own".into(), others: vec![other] };
         let (role, persistence) = (Client::in_memory().shards("k", 1), Persistence::default());
         let mut search = Search::new(&role, &persistence, 1);
-        let survey = |holder: &str| search.bid(&vec![(0, Some(holder.into()))], &shares, 0);
+        let need = Need { room: 1, wants: 0 };
+        let survey = |holder: &str| search.bid(&vec![(0, Some(holder.into()))], &shares, need);
         assert_eq!(["dead", "member", "member"].map(survey), [true, true, false]);
     }
 }

@@ -14,7 +14,7 @@ use super::duty::{self, End, Leave, PROVEN, Work};
 use super::failures::Failures;
 use super::persist::Persistence;
 use super::roster::{Roster, View};
-use super::search::{Event, Search};
+use super::search::{Event, Need, Search};
 use super::shares::Card;
 use super::{Role, Stop};
 use crate::api::Guard;
@@ -90,8 +90,7 @@ impl<'a> Member<'a> {
         card: &watch::Sender<Card>,
     ) -> Result<Infallible> {
         loop {
-            let most = if self.is_covering { self.view.cover } else { self.view.shares.own };
-            if self.own.len() >= most {
+            if self.room() == 0 {
                 self.is_covering = false;
                 self.search.stop();
             } else if self.search.is_idle() {
@@ -122,17 +121,22 @@ impl<'a> Member<'a> {
                     Event::Due => self.search.survey(|shard| self.own.contains_key(&shard)),
                     Event::Surveyed(mut holders) => {
                         holders.retain(|(shard, _)| !self.own.contains_key(shard));
-                        self.is_covering &= self.search.bid(&holders, &self.view.shares, self.wants());
+                        self.is_covering &= self.search.bid(&holders, &self.view.shares, self.need());
                     }
                 },
             }
         }
     }
 
-    /// How many more shards it would ask others for.
-    fn wants(&self) -> usize {
+    fn room(&self) -> usize {
+        let quota = if self.is_covering { self.view.cover } else { self.view.shares.own };
+        quota.saturating_sub(self.own.len())
+    }
+
+    fn need(&self) -> Need {
         let passed_on = self.failures.shards().iter().filter(|shard| !self.own.contains_key(shard));
-        self.view.shares.own.saturating_sub(self.own.len() + passed_on.count())
+        let wants = self.view.shares.own.saturating_sub(self.own.len() + passed_on.count());
+        Need { room: self.room(), wants }
     }
 
     fn follow(&mut self, view: View) {
