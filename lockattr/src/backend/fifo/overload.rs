@@ -49,7 +49,8 @@ impl Overload {
         if self.score >= THRESHOLD && self.patience(now).is_none() {
             self.score = 0;
         }
-        self.wasted = self.wasted.max(1);
+        // Among many clients, a line hears of few turns. The cap keeps one long turn from passing for overload.
+        self.wasted = (self.wasted + 1).min(CANCELLED_BODY);
         self.last_departure = Some(Departure { at: now, age: now - arrived });
     }
 

@@ -30,6 +30,21 @@ fn order_is_exact_until_sixteen_turns_have_met_a_departure() {
 }
 
 #[test]
+fn a_line_that_hears_of_few_turns_counts_departures_but_one_turn_is_no_overload() {
+    let (mut fifo, now) = (Fifo::default(), Instant::now());
+    let is_overloaded_after_a_turn = |departures| {
+        for _ in 0..departures {
+            let position = Position::new(now);
+            fifo.join(position, (), false).unwrap();
+            fifo.give_up(position, now + ms(100));
+        }
+        fifo.note_rival_turn();
+        fifo.patience(now + ms(100)).is_some()
+    };
+    assert_eq!([1000, 7, 1].map(is_overloaded_after_a_turn), [false, false, true]);
+}
+
+#[test]
 fn a_patient_caller_and_one_that_holds_a_key_are_never_skipped() {
     let start = Instant::now();
     let mut fifo = flooded(start, 500);
