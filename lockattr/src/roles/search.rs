@@ -48,9 +48,9 @@ pub(super) enum Event {
 /// How many more shards a member is looking for.
 #[derive(Clone, Copy)]
 pub(super) struct Need {
-    /// It would take this many.
+    /// The member would take this many.
     pub(super) room: usize,
-    /// It would ask other members for this many, if those that nobody works on are fewer.
+    /// The member asks others for their shards only if fewer than this many have no worker.
     pub(super) wants: usize,
 }
 
@@ -132,8 +132,8 @@ impl<'a> Search<'a> {
 
     /// A bid that stands keeps its place in the queue, so no member that keeps crashing gets ahead of it.
     ///
-    /// It ends only when two surveys in a row leave it out. A released shard passes through the hands of members who
-    /// have just had enough, and a survey can take one of those for its worker.
+    /// It ends only when two surveys in a row leave it out. A released shard is granted for a moment to queued members
+    /// that have just reached their quota, and a survey can mistake one of those for its worker.
     fn queue_for(&mut self, chosen: Vec<u32>) {
         let mut former = std::mem::take(&mut self.standing);
         for &shard in &chosen {
@@ -223,8 +223,10 @@ impl Candidates {
         self.free.len() + self.orphaned.len()
     }
 
-    /// There are more than `most` when many members start at once. Then they all bid, so each needs few bids beyond its
-    /// `room`, and more would swamp the server. Orphans get no such cut: they come free later, maybe long before a survey.
+    /// Gives up to `most` shards to bid for.
+    ///
+    /// The candidates outnumber that when many members start at once. All those members bid, so each needs only twice its
+    /// `room`, and more bids would swamp the server. Orphaned shards are exempt, since they can expire long before the next survey.
     fn choose(self, most: usize, room: usize) -> Vec<u32> {
         let is_too_many = self.unworked() + self.surplus.len() > most;
         let few = if is_too_many { room * 2 } else { most };

@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-/// A wasted turn adds one to the score, and a good one takes one away. Stray cancellations never add up to this.
+/// Each wasted turn adds one to the score, and a good one takes one away. Stray cancellations never add up to this.
 const THRESHOLD: u8 = 16;
 
 /// A body that is cancelled leaves the key idle for its lock delay, and so wastes about this many turns.
@@ -49,7 +49,8 @@ impl Overload {
         if self.score >= THRESHOLD && self.patience(now).is_none() {
             self.score = 0;
         }
-        // Among many clients, a line hears of few turns. The cap keeps one long turn from passing for overload.
+        // Each departure counts as a wasted turn, since a line among many clients hears of only some of their turns.
+        // The cap is below the threshold, so the departures during one long turn are no overload.
         self.wasted = (self.wasted + 1).min(CANCELLED_BODY);
         self.last_departure = Some(Departure { at: now, age: now - arrived });
     }

@@ -56,8 +56,8 @@ pub(super) struct Context {
     pub(super) allows_eviction: bool,
     /// The hashes of scripts whose presence shows processes that lock under another default prefix.
     pub(super) earlier_scripts: &'static [&'static str],
-    /// A server has known one. One is enough, since a prefix moves a key to another shard. It is never cleared,
-    /// since a restart or a failover makes a server forget the scripts of processes that still run.
+    /// Some server has known one of those scripts. That counts for all servers, since a prefix moves a key to another shard.
+    /// The flag is never cleared, since a restart or a failover makes a server forget the scripts of processes that still run.
     pub(super) is_used_by_earlier: AtomicBool,
 }
 
