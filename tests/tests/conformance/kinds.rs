@@ -187,10 +187,11 @@ pub async fn no_fence_after_a_loss(Pair { a, b }: Pair) {
     assert!(!guard.is_held());
     // Asking for a fence does not renew a lease that is not to be renewed.
     let fixed = a.lock("k").ttl(ms(1500)).renew(false).acquire().await.unwrap();
-    let has_aged = async || b.inspect("k").await.unwrap().unwrap().time_left().unwrap() < ms(1300);
-    eventually!("it has aged", has_aged().await);
+    let time_left = async || b.inspect("k").await.unwrap().unwrap().time_left().unwrap();
+    // A confirmation writes the time left back, which can move the key's end by a moment.
+    eventually!("it has aged", time_left().await < ms(1200));
     fixed.fence().await.unwrap();
-    assert!(has_aged().await);
+    assert!(time_left().await < ms(1300));
 }
 
 pub async fn nested_fence_covers_inherited_keys(Pair { a, b }: Pair) {
