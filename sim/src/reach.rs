@@ -10,6 +10,7 @@ const PATHS: &[&str] = &[
     "a quorum's renewal is undecided",
     "a grant comes too late",
     "an overloaded line passes callers over",
+    "a call takes over the arrival of a skipped one",
     "a key is handed over",
     "a batched turn passes a rival",
     "a confirmation finds the key gone",

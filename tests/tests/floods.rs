@@ -61,32 +61,45 @@ async fn transfer(client: Client, is_nested: bool, wait: Duration) -> Option<Ins
     client.lock(&keys[0]).wait(wait).run(inner).await.ok()?.ok()
 }
 
-#[tokio::test(flavor = "multi_thread")]
-async fn calls_on_two_keys_are_still_served_at_ten_times_the_capacity() {
-    const SPAN: Duration = ms(3000);
-    for topology in [Topology::Memory, Topology::Single] {
-        for is_nested in [false, true] {
-            let deployment = Deployment::start(topology);
-            let clients = [(); 3].map(|()| deployment.client(""));
-            let call = |wait| transfer(clients[fastrand::usize(..3)].clone(), is_nested, wait);
-            let end = Instant::now() + SPAN;
-            let caller = async |_| {
-                let mut served = 0;
-                while call(Duration::MAX).await.unwrap() < end {
-                    served += 1;
-                }
-                served
-            };
-            let capacity: usize = join_all((0..16).map(caller)).await.into_iter().sum();
-
-            let (rate, start) = (capacity as f64 * 10.0 / SPAN.as_secs_f64(), Instant::now());
-            let ends = offer(rate, SPAN * 2, |_| call(ms(1000))).await.into_iter().flatten();
-            let served = ends.filter(|end| (SPAN..SPAN * 2).contains(&(*end - start))).count();
-            println!("{topology:?}, nested {is_nested}: {served} of {capacity}");
-            assert!(
-                served * 10 >= capacity * 6,
-                "{topology:?}, {is_nested}: {served} of {capacity}"
-            );
+/// The share of its capacity that the deployment serves, once calls have come at `load` times that for a `span`.
+async fn share_of_capacity(topology: Topology, is_nested: bool, load: f64, span: Duration) -> f64 {
+    let deployment = Deployment::start(topology);
+    let clients = [(); 3].map(|()| deployment.client(""));
+    let call = |wait| transfer(clients[fastrand::usize(..3)].clone(), is_nested, wait);
+    let end = Instant::now() + span;
+    let caller = async |_| {
+        let mut served = 0.0;
+        while call(Duration::MAX).await.unwrap() < end {
+            served += 1.0;
         }
+        served
+    };
+    let capacity: f64 = join_all((0..16).map(caller)).await.into_iter().sum();
+
+    let (rate, start) = (capacity * load / span.as_secs_f64(), Instant::now());
+    let ends = offer(rate, span * 2, |_| call(ms(1000))).await.into_iter().flatten();
+    ends.filter(|end| (span..span * 2).contains(&(*end - start))).count() as f64 / capacity
+}
+
+/// At some loads only part of the keys count as overloaded, and calls go from those to the others.
+#[tokio::test(start_paused = true)]
+async fn calls_on_two_keys_are_still_served_at_any_load() {
+    fastrand::seed(1);
+    for load in [2.0, 3.0, 5.0, 10.0] {
+        for is_nested in [false, true] {
+            let share = share_of_capacity(Topology::Memory, is_nested, load, ms(10_000)).await;
+            println!("{load} times, nested {is_nested}: {share:.2}");
+            assert!(share >= 0.8, "{load} times, nested {is_nested}: {share}");
+        }
+    }
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn calls_on_two_keys_of_a_server_are_still_served_at_ten_times_the_capacity() {
+    for is_nested in [false, true] {
+        let share = share_of_capacity(Topology::Single, is_nested, 10.0, ms(4000)).await;
+        println!("nested {is_nested}: {share:.2}");
+        // In real time both counts are samples. A collapse serves one call at a time, which is under 0.6.
+        assert!(share >= 0.7, "nested {is_nested}: {share}");
     }
 }

@@ -83,6 +83,15 @@ pub(crate) struct Grant {
     /// the claim lasts.
     pub(crate) until: Option<Instant>,
     pub(crate) has_waited: bool,
+    /// The arrival of the oldest caller that it skipped under overload.
+    pub(crate) skipped: Option<Instant>,
+}
+
+impl Grant {
+    /// For a key that was not waited for.
+    fn at_once(claim: Box<dyn Claim>, until: Instant) -> Self {
+        Self { claim, until: Some(until), has_waited: false, skipped: None }
+    }
 }
 
 /// How a holder gives back its key.

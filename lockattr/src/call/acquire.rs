@@ -11,21 +11,22 @@ use crate::types::error::{ErrorKind, LockError, Result};
 use crate::types::time::timeout_at;
 
 /// For a guard, which shares nothing with the call tree.
-pub(crate) async fn acquire_alone(request: Request) -> Result<(Keeper, Lease)> {
+pub(crate) async fn acquire_alone(mut request: Request) -> Result<(Keeper, Lease)> {
     let taking = async {
         reentry::refuse_held(&request)?;
-        acquire(&request).await
+        acquire(&mut request).await
     };
     taking.await.map_err(|error| request.refused(error))
 }
 
-pub(super) async fn acquire(request: &Request) -> Result<(Keeper, Lease)> {
+pub(super) async fn acquire(request: &mut Request) -> Result<(Keeper, Lease)> {
     loop {
-        let Taken { keeper, lease, has_waited } = match &request.keys[..] {
+        let Taken { keeper, lease, has_waited, arrived } = match &request.keys[..] {
             _ if !request.segments.is_empty() => Box::pin(any(request)).await?,
             [key] => first(request, key).await?,
             _ => Box::pin(several::take_all(request)).await?,
         };
+        request.arrived = arrived;
         let granted = Instant::now();
         let error = match timeout_at(request.wait.deadline(), keeper.start()).await {
             Some(Ok(now)) => {
@@ -58,9 +59,6 @@ async fn any(request: &Request) -> Result<Taken> {
         Box::pin(segments::take_one(request, keeper.hold().terms())),
     )
     .await?;
-    let (key, segment) = (request.keys[index].clone(), request.segments.get(index).copied());
-    let lease = Lease::new(keeper.hold(), key.clone(), grant.claim.token().text.clone(), segment);
-    let has_waited = grant.has_waited;
-    keeper.add(key, grant);
-    Ok(Taken { keeper, lease, has_waited })
+    let segment = request.segments.get(index).copied();
+    Ok(Taken::new(request, keeper, &request.keys[index], segment, grant))
 }

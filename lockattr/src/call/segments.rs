@@ -151,7 +151,7 @@ impl Search<'_> {
         }
         let bid = request.bid(&request.keys[index], request.token(), self.terms);
         let moved = request.core.backend().clone().take_over(bid, from.clone()).await.ok()??;
-        Some(Grant { has_waited: grant.has_waited, ..moved })
+        Some(Grant { claim: moved.claim, until: moved.until, ..grant })
     }
 
     fn name(&self, error: LockError, index: usize) -> LockError {

@@ -112,7 +112,9 @@ impl Progress<'_> {
 
     fn bid(&self, key: &Key, wait: Wait) -> Pending<Grant> {
         let bid = self.request.bid(key, self.token.clone(), self.taken.keeper.hold().terms());
-        let bid = Bid { wait, holds_a_key: true, delayed_by: self.delayed_by.clone(), ..bid };
+        let arrived = self.taken.arrived;
+        let bid =
+            Bid { wait, arrived, holds_a_key: true, delayed_by: self.delayed_by.clone(), ..bid };
         self.request.core.backend().clone().acquire(bid)
     }
 
@@ -121,10 +123,10 @@ impl Progress<'_> {
         let key = &self.rest[0];
         let grant = grant.map_err(|error| error.for_key(self.request.short(key)))?;
         if grant.has_waited {
-            (self.delayed_by, self.taken.has_waited) = (Some(key.clone()), true);
+            self.delayed_by = Some(key.clone());
             self.token = self.request.token();
         }
-        self.taken.keeper.add(key.clone(), grant);
+        self.taken.add(key, grant);
         self.rest = &self.rest[1..];
         Ok(())
     }

@@ -2,8 +2,12 @@
 
 use std::slice;
 
+use tokio::time::Instant;
+
 use super::deadlock::watched;
 use super::request::Request;
+use crate::backend::Grant;
+use crate::env;
 use crate::lease::{Keeper, Lease};
 use crate::types::error::Result;
 use crate::types::key::Key;
@@ -13,6 +17,33 @@ pub(super) struct Taken {
     pub(super) keeper: Keeper,
     pub(super) lease: Lease,
     pub(super) has_waited: bool,
+    /// The arrival that the call bears at its further keys.
+    pub(super) arrived: Instant,
+}
+
+impl Taken {
+    pub(super) fn new(
+        request: &Request,
+        keeper: Keeper,
+        key: &Key,
+        segment: Option<u32>,
+        grant: Grant,
+    ) -> Self {
+        let lease =
+            Lease::new(keeper.hold(), key.clone(), grant.claim.token().text.clone(), segment);
+        let mut taken = Self { keeper, lease, has_waited: false, arrived: request.arrived };
+        taken.add(key, grant);
+        taken
+    }
+
+    /// A call that has skipped others takes over the arrival of the oldest. It would otherwise wait behind
+    /// callers of that age at its next key, and keep this one idle.
+    pub(super) fn add(&mut self, key: &Key, grant: Grant) {
+        env::reached!("a call takes over the arrival of a skipped one" if grant.skipped.is_some());
+        self.arrived = grant.skipped.unwrap_or(self.arrived);
+        self.has_waited |= grant.has_waited;
+        self.keeper.add(key.clone(), grant);
+    }
 }
 
 pub(super) async fn first(request: &Request, key: &Key) -> Result<Taken> {
@@ -22,8 +53,5 @@ pub(super) async fn first(request: &Request, key: &Key) -> Result<Taken> {
         watched(request, slice::from_ref(key), None, request.core.backend().clone().acquire(bid))
             .await;
     let grant = grant.map_err(|error| error.for_key(request.short(key)))?;
-    let lease = Lease::new(keeper.hold(), key.clone(), grant.claim.token().text.clone(), None);
-    let has_waited = grant.has_waited;
-    keeper.add(key.clone(), grant);
-    Ok(Taken { keeper, lease, has_waited })
+    Ok(Taken::new(request, keeper, key, None, grant))
 }

@@ -100,6 +100,13 @@ impl<T> Fifo<T> {
         self.by_turn(now).next()
     }
 
+    /// The arrival of the oldest caller that is skipped for this one.
+    pub(crate) fn skipped_by(&self, position: Position, now: Instant) -> Option<Instant> {
+        let doomed = self.overload.doomed(now)?;
+        let (oldest, _) = self.callers.range(Position::first_at(doomed.start)..).next()?;
+        (*oldest < position).then_some(oldest.arrived)
+    }
+
     /// The key has come to this caller. `None` if it has left, which wastes the turn.
     pub(crate) fn serve(&mut self, position: Position) -> Option<T> {
         let caller = self.remove(position);

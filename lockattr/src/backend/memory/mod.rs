@@ -126,9 +126,9 @@ impl Memory {
         }
         loop {
             match self.change(&bid.key, |state, now| (state.look(id, bid.terms, now), now)) {
-                (Standing::Holds, now) => {
+                (Standing::Holds { skipped }, now) => {
                     claim.waited = Some(bid.arrived..now);
-                    return Some(Ok(claim.grant(bid.terms, now)));
+                    return Some(Ok(Grant { skipped, ..claim.grant(bid.terms, now) }));
                 }
                 (Standing::Waits(expiry), _) => _ = timeout_at(expiry, wake_up.notified()).await,
                 (Standing::Absent, _) => return None,
@@ -149,7 +149,7 @@ impl MemoryClaim {
 
     fn grant(self, terms: Terms, now: Instant) -> Grant {
         let until = self.memory.deadline(now, terms);
-        Grant { until, has_waited: self.waited.is_some(), claim: Box::new(self) }
+        Grant { until, has_waited: self.waited.is_some(), skipped: None, claim: Box::new(self) }
     }
 
     fn leave(&mut self, keep_until: Option<Instant>) -> bool {

@@ -30,12 +30,16 @@ pub(super) struct Seat {
     terms: Terms,
     since: Option<Instant>,
     expiry: Option<Instant>,
+    /// As in a `Grant`.
+    skipped: Option<Instant>,
     has_ended: bool,
     owner: Option<Weak<dyn Owner>>,
 }
 
 pub(super) enum Standing {
-    Holds,
+    Holds {
+        skipped: Option<Instant>,
+    },
     /// With the next expiry of a holder, at which to look again.
     Waits(Option<Instant>),
     /// It was granted the key, and removed by force before it looked.
@@ -44,7 +48,15 @@ pub(super) enum Standing {
 
 impl Seat {
     pub(super) fn new(token: Arc<str>, terms: Terms) -> Self {
-        Self { token, terms, since: None, expiry: None, has_ended: false, owner: None }
+        Self {
+            token,
+            terms,
+            since: None,
+            expiry: None,
+            skipped: None,
+            has_ended: false,
+            owner: None,
+        }
     }
 
     fn describe(&self, now: Instant) -> Holder {
@@ -83,7 +95,7 @@ impl State {
     /// A waiter that has been granted the key starts its lease here.
     pub(super) fn look(&mut self, id: Position, terms: Terms, now: Instant) -> Standing {
         if self.extend(id, terms, now) {
-            Standing::Holds
+            Standing::Holds { skipped: self.holders.get(&id).and_then(|seat| seat.skipped) }
         } else if self.queue.get_mut(id).is_some() {
             Standing::Waits(self.expiries.first().map(|(expiry, _)| *expiry))
         } else {
@@ -155,7 +167,7 @@ impl State {
             && let Some((seat, wake_up)) = self.queue.serve(id)
         {
             self.to_wake.push(wake_up);
-            self.seat(id, seat, now);
+            self.seat(id, Seat { skipped: self.queue.skipped_by(id, now), ..seat }, now);
         }
     }
 

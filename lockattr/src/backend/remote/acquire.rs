@@ -132,7 +132,7 @@ impl Waiter {
     }
 
     async fn until_granted(mut self, bid: Bid) -> Result<Collected> {
-        let Offer { token, until } = self.collect().await?;
+        let Offer { token, until, skipped } = self.collect().await?;
         let (remote, now) = (&self.remote, Instant::now());
         let has_queue = remote.store.abilities(&bid.key).has_queue;
         let is_alone = !has_queue && bid.terms.limit == Limit::EXCLUSIVE;
@@ -146,8 +146,8 @@ impl Waiter {
             remote.lines.change(&bid.key, |line, _| line.evidence.bad_grant = bad_grant.clone());
         }
         match ready {
-            Ok(Some(until)) => {
-                Ok(Collected::Granted(Grant { claim, until: Some(until), has_waited: true }))
+            Ok(until @ Some(_)) => {
+                Ok(Collected::Granted(Grant { claim, until, has_waited: true, skipped }))
             }
             Err(error) if error.kind() != ErrorKind::Unavailable => Err(error),
             _ => Ok(Collected::Useless { bad_grant }),

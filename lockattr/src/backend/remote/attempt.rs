@@ -140,7 +140,7 @@ impl Bidder {
         let claim = self.claim(terms.limit == Limit::EXCLUSIVE);
         let until = trusted_until(sent, terms.ttl);
         if is_worth_taking(until, terms, now) {
-            return Some(Grant { claim, until: Some(until), has_waited: false });
+            return Some(Grant::at_once(claim, until));
         }
         env::reached!("a grant comes too late");
         self.late = Some(now - sent);
@@ -155,7 +155,7 @@ impl Bidder {
         let lost =
             || LockError::unavailable("the server lost the key as soon as it had granted it");
         let until = claim.ready_for_body(until, terms).await?.ok_or_else(lost)?;
-        Ok(Grant { claim, until: Some(until), has_waited: false })
+        Ok(Grant::at_once(claim, until))
     }
 
     /// A token that is being given back, as on a quorum after any refusal, must not take the key again.

@@ -92,9 +92,9 @@ impl RemoteClaim {
                 unanswered = Some(receipt);
                 continue;
             }
-            let (is_granted, until) = (reply?, Some(trusted_until(sent, bid.terms.ttl)));
+            let (is_granted, until) = (reply?, trusted_until(sent, bid.terms.ttl));
             (claim.is_ended, claim.doubt) = (!is_granted && unanswered.is_none(), unanswered);
-            return Ok(is_granted.then_some(Grant { claim, until, has_waited: false }));
+            return Ok(is_granted.then_some(Grant::at_once(claim, until)));
         }
     }
 

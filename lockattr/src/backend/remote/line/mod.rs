@@ -119,9 +119,8 @@ impl InFlight {
 }
 
 struct PendingOffer {
-    token: Token,
+    offer: Offer,
     terms: Terms,
-    until: Option<Instant>,
     is_handed_over: bool,
 }
 
@@ -130,6 +129,8 @@ pub(super) struct Offer {
     pub(super) token: Token,
     /// `None` if the caller must renew it before its body may start.
     pub(super) until: Option<Instant>,
+    /// As in a `Grant`.
+    pub(super) skipped: Option<Instant>,
 }
 
 /// Whether a token held the key to the end of its turn.
@@ -210,13 +211,13 @@ impl Line {
             caller.waker = Some(waker.clone());
             return None;
         }
-        let offer = |granted: PendingOffer| {
-            let tenure = self.tenure.as_ref().filter(|tenure| tenure.is_of(granted.token.serial));
+        let offer = |PendingOffer { offer, terms, is_handed_over }| {
+            let tenure = self.tenure.as_ref().filter(|tenure| tenure.is_of(offer.token.serial));
             let is_fresh = match tenure {
-                Some(tenure) => !granted.is_handed_over || tenure.is_fresh(now),
-                None => granted.terms.limit != Limit::EXCLUSIVE,
+                Some(tenure) => !is_handed_over || tenure.is_fresh(now),
+                None => terms.limit != Limit::EXCLUSIVE,
             };
-            Offer { token: granted.token, until: granted.until.filter(|_| is_fresh) }
+            Offer { until: offer.until.filter(|_| is_fresh), ..offer }
         };
         Some(self.offers.remove(&position)?.map(offer))
     }
@@ -231,9 +232,9 @@ impl Line {
         if self.callers.give_up(position, now).is_none() {
             self.callers.note_unused_turn(position, now);
         }
-        if let Some(Ok(PendingOffer { token, terms, .. })) = self.offers.remove(&position) {
-            self.end_turn(token.serial, now);
-            let release = PendingRelease::new(token, terms.ttl, None);
+        if let Some(Ok(PendingOffer { offer, terms, .. })) = self.offers.remove(&position) {
+            self.end_turn(offer.token.serial, now);
+            let release = PendingRelease::new(offer.token, terms.ttl, None);
             self.releaser.add(PendingRelease { watchers: watchers(), ..release }, now);
         }
         if self.callers.is_empty()
@@ -261,9 +262,7 @@ impl Line {
             return false;
         }
         let token = tenure.next_turn(&self.mint, next);
-        let granted =
-            PendingOffer { token, terms: next.terms, until: Some(until), is_handed_over: true };
-        self.offer(position, granted, now);
+        self.offer(Asked { position, token, terms: next.terms }, Some(until), true, now);
         true
     }
 
@@ -312,16 +311,19 @@ impl Line {
     }
 
     /// Passes a token that holds the key to its caller, or releases it if that caller has left.
-    fn offer(&mut self, position: Position, granted: PendingOffer, now: Instant) {
+    fn offer(&mut self, asked: Asked, until: Option<Instant>, is_handed_over: bool, now: Instant) {
+        let Asked { position, token, terms } = asked;
+        let skipped = self.callers.skipped_by(position, now);
         self.evidence.hear(Heard::Held);
         match self.callers.serve(position) {
             Some(caller) => {
                 self.to_wake.extend(caller.waker);
-                self.offers.insert(position, Ok(granted));
+                let offer = Offer { token, until, skipped };
+                self.offers.insert(position, Ok(PendingOffer { offer, terms, is_handed_over }));
             }
             None => {
-                self.end_turn(granted.token.serial, now);
-                self.releaser.add(PendingRelease::new(granted.token, granted.terms.ttl, None), now);
+                self.end_turn(token.serial, now);
+                self.releaser.add(PendingRelease::new(token, terms.ttl, None), now);
             }
         }
     }

@@ -6,7 +6,7 @@ use std::time::Duration;
 use tokio::time::Instant;
 
 use super::tenure::{Moment, Tenure};
-use super::{Asked, InFlight, Line, PendingOffer, Ticket};
+use super::{Asked, InFlight, Line, Ticket};
 use crate::backend::remote::outcome::Heard;
 use crate::backend::remote::releaser::PendingRelease;
 use crate::backend::remote::store::{Answer, Award, Report};
@@ -131,7 +131,7 @@ impl Line {
     /// The server has `granted` a token the key, which can be trusted `until` then.
     fn accept(
         &mut self,
-        Asked { position, token, terms }: Asked,
+        asked: Asked,
         granted: Moment,
         until: Instant,
         rival_age: Duration,
@@ -139,11 +139,11 @@ impl Line {
     ) {
         // The server would not have granted the key beside an exclusive holder.
         self.lose_tenure();
-        if terms.limit == Limit::EXCLUSIVE {
-            self.tenure = Some(Tenure::new(token.clone(), terms, granted, rival_age));
+        if asked.terms.limit == Limit::EXCLUSIVE {
+            self.tenure = Some(Tenure::new(asked.token.clone(), asked.terms, granted, rival_age));
         }
         let until = (!self.abilities.grants_need_renewal).then_some(until);
-        self.offer(position, PendingOffer { token, terms, until, is_handed_over: false }, now);
+        self.offer(asked, until, false, now);
     }
 
     fn lose_tenure(&mut self) {
