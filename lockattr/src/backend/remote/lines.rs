@@ -33,20 +33,31 @@ struct Driven {
     sooner: Arc<Notify>,
 }
 
+/// They are sent once the table's mutex is free. A thread that is woken sooner only blocks on it.
+#[must_use]
+struct WakeUps {
+    callers: Vec<Waker>,
+    driver: Option<Arc<Notify>>,
+}
+
+impl WakeUps {
+    fn send(self) {
+        self.callers.into_iter().for_each(Waker::wake);
+        self.driver.iter().for_each(|driver| driver.notify_one());
+    }
+}
+
 impl Driven {
-    /// Wakes the driver only if the change gives it work before it would wake anyway. Also gives the
-    /// callers to wake, once the table's mutex is free.
-    fn change<T>(&mut self, change: impl Change<T>) -> (T, Vec<Waker>) {
+    /// The driver is woken only if the change gives it work before it would wake anyway.
+    fn change<T>(&mut self, change: impl Change<T>) -> (T, WakeUps) {
         let (now, line) = (Instant::now(), &mut self.line);
         let result = change(line, now);
         let has_work_before = |planned: &mut Option<Instant>| {
             let is_sooner = |due| due <= now || planned.is_none_or(|planned| due < planned);
             line.is_asking_for_nobody() || line.next_step(now).is_some_and(is_sooner)
         };
-        if self.asleep_until.take_if(has_work_before).is_some() {
-            self.sooner.notify_one();
-        }
-        (result, line.take_wakers())
+        let driver = self.asleep_until.take_if(has_work_before).map(|_| self.sooner.clone());
+        (result, WakeUps { callers: line.take_wakers(), driver })
     }
 }
 
@@ -68,7 +79,9 @@ impl Lines {
 
     /// A connection has ended, and its subscriptions with it. Each line's next request makes its own again.
     pub(crate) fn unsubscribed(&self) {
-        locked(&self.table).values_mut().for_each(|driven| _ = driven.change(Line::ask_again));
+        let ask_again = |driven: &mut Box<Driven>| driven.change(Line::ask_again).1;
+        let wake_ups: Vec<_> = locked(&self.table).values_mut().map(ask_again).collect();
+        wake_ups.into_iter().for_each(WakeUps::send);
     }
 
     /// The server has hung up or been replaced, so it may have lost keys.
@@ -92,18 +105,22 @@ impl Lines {
                 sooner: sooner.insert(Arc::default()).clone(),
             })
         });
-        let (result, wakers) = driven.change(change);
+        let (result, wake_ups) = driven.change(change);
         drop(lines);
-        wakers.into_iter().for_each(Waker::wake);
+        wake_ups.send();
         (result, sooner)
+    }
+
+    pub(super) fn is_empty(&self) -> bool {
+        !self.has_any.load(SeqCst)
     }
 
     /// `None` if the key has no line.
     pub(super) fn change<T>(&self, key: &str, change: impl Change<T>) -> Option<T> {
         let mut lines = self.has_any.load(SeqCst).then(|| locked(&self.table))?;
-        let (result, wakers) = lines.get_mut(key)?.change(change);
+        let (result, wake_ups) = lines.get_mut(key)?.change(change);
         drop(lines);
-        wakers.into_iter().for_each(Waker::wake);
+        wake_ups.send();
         Some(result)
     }
 
