@@ -176,3 +176,23 @@ fn callers_who_leave_just_after_their_grant_count_as_overload() {
     }
     assert!(rig.line.callers.patience(rig.now).is_some());
 }
+
+#[test]
+fn an_offer_names_the_oldest_caller_that_was_skipped_for_it() {
+    for (departures, is_overloaded) in [(1, false), (20, true)] {
+        let mut rig = Rig::new(QUEUE);
+        for _ in 0..departures {
+            let caller = rig.join(plain);
+            rig.now += ms(99);
+            rig.leave(caller);
+            rig.line.callers.note_rival_turn();
+        }
+        let old = rig.join(plain);
+        rig.now += ms(80);
+        let young = rig.join(plain);
+        rig.exchange("gq");
+        let (served, skipped) =
+            if is_overloaded { (young, Some(old.arrived)) } else { (old, None) };
+        assert_eq!(rig.enter(served).skipped, skipped);
+    }
+}
