@@ -9,7 +9,7 @@ local GRACE = GRACE_MS * MS
 
 -- At most `count` entries with scores from `low` to `high`, as a list of members and scores.
 local function range(lock, low, high, count)
-  return call('zrange', lock.key, low, high, 'byscore', 'limit', 0, count, 'withscores')
+  return call('zrange', lock.key, low, high, 'byscore', 'limit', '0', count, 'withscores')
 end
 
 -- Some servers would write a large number with an exponent, which only a score may have.
@@ -25,7 +25,7 @@ end
 -- `count` and `limit`, the least of theirs, sum them up. `first` expires first, at `expiry`.
 
 local function sum_up(lock, entries)
-  entries = entries or call('zrange', lock.key, 0, 1, 'withscores')
+  entries = entries or call('zrange', lock.key, '0', '1', 'withscores')
   local first, second = tonumber(entries[2]), tonumber(entries[4])
   if not first or first >= LIMIT then
     lock.count, lock.limit, lock.first, lock.expiry = 0, BAND, nil, nil
@@ -60,7 +60,8 @@ end
 -- Adds a holder, or changes one. `since` is 0 where only the token tells that.
 local function put(lock, token, expiry, limit, since)
   lock.changed = true
-  if limit == 1 and not lock.is_set then
+  if limit == 1 then
+    if lock.is_set then add_holder(lock, token, expiry, 1, since) end
     lock.count, lock.limit, lock.first, lock.expiry = 1, 1, token, expiry
     return
   end
@@ -72,7 +73,9 @@ end
 local function remove(lock, token)
   lock.changed = true
   if lock.is_set then call('zrem', lock.key, token, token .. ' limit', token .. ' since') end
-  sum_up(lock, (not lock.is_set or lock.count == 1) and {} or nil)
+  if lock.count > 1 then return sum_up(lock) end
+  -- An exclusive holder that has been replaced is no longer the `first`.
+  if token == lock.first then sum_up(lock, {}) end
 end
 
 -- The holder's stored token, and its expiry. An exclusive holder matches the token of any of its turns.
@@ -123,7 +126,7 @@ local function add_ticket(lock, t)
   widen(lock)
   local entry = format('%s %d %d %d %d %s %d', t.token, t.ttl, t.limit, t.callers, t.barrier, t.stamp, lock.now)
   call('zadd', lock.key, QUEUE + t.arrival, entry, ARRIVAL + t.arrival, t.client .. ' arrival', DEADLINE + lock.now + GRACE, t.client .. ' deadline')
-  lock.changed, lock.last_deadline = true, lock.now + GRACE
+  lock.changed = true
 end
 
 local function remove_ticket(lock, ticket)
@@ -145,7 +148,7 @@ local function load(key)
     if not lock.is_foreign then lock.count, lock.limit, lock.first, lock.expiry = 1, 1, lock.text, lock.now + (left + 1) * MS end
     return lock
   end
-  local entries = redis.pcall('zrange', key, 0, 1, 'withscores')
+  local entries = redis.pcall('zrange', key, '0', '1', 'withscores')
   if entries.err and not entries.err:find('WRONGTYPE') then error(entries.err, 0) end
   lock.exists = entries.err or entries[1]
   lock.is_set = entries[3] and entries[1]:find('^lockattr%d:%x+:%d')
@@ -160,15 +163,15 @@ local function expire(lock)
   for i = 1, #dead, 2 do remove_ticket(lock, ticket_of(lock, dead[i]:match('^%S+'))) end
 end
 
--- The key ends with its last holder or ticket.
+-- The key ends with its last holder or ticket. No ticket has more than GRACE left.
 local function store(lock)
   if not lock.changed then return end
   local last = lock.expiry or 0
   if lock.count > 1 then
     last = tonumber(call('zrange', lock.key, LIMIT - 1, EXPIRY, 'byscore', 'rev', 'limit', 0, 1, 'withscores')[2])
   end
-  if lock.is_set then
-    last = max(last, lock.last_deadline or (call('zrange', lock.key, -1, -1, 'withscores')[2] or 0) - DEADLINE)
+  if lock.is_set and last < lock.now + GRACE then
+    last = max(last, (call('zrange', lock.key, -1, -1, 'withscores')[2] or 0) - DEADLINE)
   end
   if last <= lock.now then return call('del', lock.key) end
   if lock.is_set then return call('pexpire', lock.key, ms_until(lock, last)) end
