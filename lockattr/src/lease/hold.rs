@@ -86,6 +86,10 @@ impl Hold {
         locked(&self.inner).0.terms()
     }
 
+    pub(super) fn run(&self) {
+        locked(&self.inner).0.run();
+    }
+
     pub(crate) fn time_left(&self) -> Option<Duration> {
         self.step(|state, _, now| Some(state.until()? - now))
     }

@@ -65,7 +65,7 @@ impl Keeper {
     pub(crate) fn run(&mut self) {
         self.stage = Stage::Running;
         if self.hold.watchdog().process().is_current() {
-            self.hold.step(|state, _, _| state.run());
+            self.hold.run();
         }
         self.hold.note_span();
     }

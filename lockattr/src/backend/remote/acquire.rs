@@ -14,7 +14,7 @@ use super::line::{Line, Offer};
 use super::outcome::{Evidence, Heard};
 use crate::backend::fifo::Position;
 use crate::backend::timing::back_off;
-use crate::backend::{Bid, Grant};
+use crate::backend::{Bid, Grant, Pending};
 use crate::env;
 use crate::types::error::{ErrorKind, LockError, Result};
 use crate::types::key::Key;
@@ -25,15 +25,18 @@ use crate::types::time::{earliest, timeout_at};
 /// healthy server, and adds little to a `wait`.
 const CLEAN_UP: Duration = Duration::from_millis(50);
 
-pub(super) async fn acquire(remote: Arc<Remote>, bid: Bid) -> Result<Grant> {
+pub(super) fn acquire(remote: Arc<Remote>, bid: Bid) -> Pending<Grant> {
     let now = Instant::now();
     let one_attempt = (bid.wait == Wait::Never).then(|| now + remote.io_timeout);
     let deadline = earliest(bid.deadline, one_attempt);
     let mut bidder = Bidder::new(remote, bid, now);
-    match timeout_at(deadline, take(&mut bidder)).await {
-        Some(outcome) => outcome,
-        None => Err(Box::pin(give_up(&mut bidder)).await),
-    }
+    // An `async fn` would hold the bid twice, and outgrow the sizes that an allocator serves fastest.
+    Box::pin(async move {
+        match timeout_at(deadline, take(&mut bidder)).await {
+            Some(outcome) => outcome,
+            None => Err(Box::pin(give_up(&mut bidder)).await),
+        }
+    })
 }
 
 async fn take(bidder: &mut Bidder) -> Result<Grant> {

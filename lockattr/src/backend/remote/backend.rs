@@ -26,7 +26,7 @@ impl Backend for Remote {
     }
 
     fn acquire(self: Arc<Self>, bid: Bid) -> Pending<Grant> {
-        Box::pin(acquire::acquire(self, bid))
+        acquire::acquire(self, bid)
     }
 
     fn take_over(self: Arc<Self>, bid: Bid, from: Token) -> Pending<Option<Grant>> {

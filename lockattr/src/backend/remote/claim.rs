@@ -115,6 +115,9 @@ impl RemoteClaim {
 
     /// Ends its turn in the line, if the line has a use for the key. The server's next reply gives the verdict.
     fn return_to_line(&mut self, options: ReleaseOptions, site: Option<Site>) -> Option<Verdict> {
+        if self.remote.lines.is_empty() || !self.remote.process.is_current() {
+            return None;
+        }
         let (remote, key) = (self.remote.clone(), self.holding.key.clone());
         let serial = self.holding.token.serial;
         let ttl = Duration::from_millis(*self.longest.get_mut());
@@ -127,9 +130,6 @@ impl RemoteClaim {
             }
             self.is_ended.then(|| line.await_verdict(serial))
         };
-        if !remote.process.is_current() {
-            return None;
-        }
         remote.lines.change(&key, end_turn).flatten()
     }
 

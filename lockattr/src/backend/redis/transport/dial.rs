@@ -264,6 +264,7 @@ fn note_health(server: &Server, info: &str, may_be_proxy: bool) -> io::Result<()
     }
     let start = health.read(info, context.allows_eviction, now);
     drop(health);
+    server.count_replicas(info, now);
     if start.is_new {
         (context.listener)(News::Disrupted);
     }

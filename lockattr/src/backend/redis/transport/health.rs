@@ -34,9 +34,8 @@ pub(super) struct Health {
     paused_until: Option<Instant>,
     /// The policy by which it evicts keys, if it does and the user has not accepted that.
     eviction: Option<String>,
-    /// How many replicas are connected, and when that was read.
-    pub(super) replicas: usize,
-    counted: Option<Instant>,
+    /// When its replicas were last counted.
+    pub(super) counted: Option<Instant>,
 }
 
 /// What one reply to `INFO` says of the server's start.
@@ -54,7 +53,6 @@ impl Health {
         let policy = fields.get::<String>("maxmemory_policy");
         self.eviction =
             policy.filter(|policy| has_limit && policy != "noeviction" && !allows_eviction);
-        self.count_replicas(info, now);
         self.note_restart(&fields, now)
     }
 
@@ -76,12 +74,6 @@ impl Health {
 
     pub(super) fn has_answered_lately(&self, now: Instant) -> bool {
         self.identified.is_some_and(|identified| now < identified + SAME_SERVER)
-    }
-
-    /// Takes in the reply to `INFO replication`.
-    pub(super) fn count_replicas(&mut self, info: &str, now: Instant) {
-        self.replicas = info.lines().filter(|line| is_live_replica(line)).count();
-        self.counted = Some(now);
     }
 
     pub(super) fn is_count_stale(&self, now: Instant) -> bool {
@@ -109,6 +101,10 @@ impl Health {
             }),
         }
     }
+}
+
+pub(super) fn live_replicas(info: &str) -> usize {
+    info.lines().filter(|line| is_live_replica(line)).count()
 }
 
 /// Reads `slave0:ip=..,state=online,offset=..,lag=0`. A replica reports every second.

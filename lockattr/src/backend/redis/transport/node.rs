@@ -3,6 +3,8 @@
 //! A connection dies with the runtime that opened it, so each runtime gets its own. Requests that
 //! wait for replicas get a second one, because `WAIT` blocks its connection.
 
+#[cfg(any(feature = "cluster", feature = "sentinel"))]
+use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Arc, Mutex};
 
 use futures_util::FutureExt;
@@ -54,23 +56,23 @@ impl Node {
     /// it is promoted, and that is just when this node must not grant alone.
     #[cfg(any(feature = "cluster", feature = "sentinel"))]
     pub(super) fn expect_replicas(&self, census: &super::replicas::Census) {
-        let (mut replicas, now) = (locked(&self.server.replicas), tokio::time::Instant::now());
-        let (count, agreed) = &mut *replicas;
+        let (mut agreed, now) = (locked(&self.server.agreed), tokio::time::Instant::now());
+        let mut count = self.server.expected_replicas.load(SeqCst);
         match census.agreed() {
-            Some(new) if new >= *count || agreed.is_none_or(|at| now > at + PROMOTION) => {
-                (*count, *agreed) = (new, Some(now));
+            Some(new) if new >= count || agreed.is_none_or(|at| now > at + PROMOTION) => {
+                (count, *agreed) = (new, Some(now));
             }
             Some(_) => {}
-            None if agreed.is_none() => *count = census.listed,
-            None => (*count, *agreed) = (census.highest().max(*count), Some(now)),
+            None if agreed.is_none() => count = census.listed,
+            None => (count, *agreed) = (census.highest().max(count), Some(now)),
         }
+        self.server.expected_replicas.store(count, SeqCst);
     }
 
     /// `None` until a majority has agreed on a count.
     #[cfg(feature = "cluster")]
     pub(super) fn expected_replicas(&self) -> Option<usize> {
-        let (count, agreed) = *locked(&self.server.replicas);
-        agreed.map(|_| count)
+        locked(&self.server.agreed).map(|_| self.server.expected_replicas.load(SeqCst))
     }
 
     pub(super) fn waits_for_replicas(&self) -> bool {

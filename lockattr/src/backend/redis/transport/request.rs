@@ -54,7 +54,7 @@ pub(crate) struct Request {
     /// A script's further keys. They are left out wherever they could be on other shards.
     pub(super) other_keys: Vec<Arc<str>>,
     /// It has room for those of a plain grant or release.
-    pub(super) args: SmallVec<[Arg; 4]>,
+    pub(super) args: SmallVec<[Arg; 5]>,
     /// How many leading arguments it shares with the requests that it can be merged with.
     pub(super) shared: Option<usize>,
     /// Its reply is a list with one value for each key.

@@ -1,13 +1,13 @@
 //! What the connections to one server share.
 
-use std::sync::atomic::AtomicBool;
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
 use std::sync::{Arc, Mutex};
 
 use tokio::sync::Semaphore;
 use tokio::time::Instant;
 
 use super::context::{Acks, Context};
-use super::health::Health;
+use super::health::{Health, live_replicas};
 use super::url::Address;
 use crate::backend::timing::{LONGEST_DIAL_PAUSE, back_off};
 use crate::types::error::LockError;
@@ -29,8 +29,12 @@ pub(super) struct Server {
     pub(super) is_sharded: AtomicBool,
     /// It has sent a published message in the place of a reply, and is no longer subscribed to.
     pub(super) garbles_messages: AtomicBool,
-    /// The replicas that the topology counts as healthy, and when a majority last did.
-    pub(super) replicas: Mutex<(usize, Option<Instant>)>,
+    /// The replicas that it has reported, and those that the topology counts as healthy. Every grant reads them.
+    connected_replicas: AtomicUsize,
+    pub(super) expected_replicas: AtomicUsize,
+    /// When a majority last agreed on the latter. Whoever changes that count holds this mutex.
+    #[cfg(any(feature = "cluster", feature = "sentinel"))]
+    pub(super) agreed: Mutex<Option<Instant>>,
     /// How many dials there have been since the server last answered, and when the last is due.
     dials: Mutex<(u32, Instant)>,
     /// Each overdue link has one permit.
@@ -48,7 +52,10 @@ impl Server {
             health: Mutex::default(),
             is_sharded: AtomicBool::new(false),
             garbles_messages: AtomicBool::new(false),
-            replicas: Mutex::new((0, None)),
+            connected_replicas: AtomicUsize::new(0),
+            expected_replicas: AtomicUsize::new(0),
+            #[cfg(any(feature = "cluster", feature = "sentinel"))]
+            agreed: Mutex::default(),
             overdue: Arc::new(Semaphore::new(MAX_OVERDUE)),
             outage: Mutex::default(),
             dials: Mutex::new((0, Instant::now())),
@@ -60,8 +67,16 @@ impl Server {
         match self.context.acks {
             Acks::None => 0,
             Acks::Exactly(count) => count,
-            Acks::Connected => locked(&self.health).replicas.max(locked(&self.replicas).0),
+            Acks::Connected => {
+                self.connected_replicas.load(SeqCst).max(self.expected_replicas.load(SeqCst))
+            }
         }
+    }
+
+    /// Takes in a reply to `INFO`.
+    pub(super) fn count_replicas(&self, info: &str, now: Instant) {
+        self.connected_replicas.store(live_replicas(info), SeqCst);
+        locked(&self.health).counted = Some(now);
     }
 
     pub(super) fn next_dial(&self) -> Instant {
