@@ -40,7 +40,7 @@ impl Taken {
     /// callers of that age at its next key, and keep this one idle.
     pub(super) fn add(&mut self, key: &Key, grant: Grant) {
         env::reached!("a call takes over the arrival of a skipped one" if grant.skipped.is_some());
-        self.arrived = grant.skipped.unwrap_or(self.arrived);
+        self.arrived = grant.skipped.map_or(self.arrived, |skipped| skipped.min(self.arrived));
         self.has_waited |= grant.has_waited;
         self.keeper.add(key.clone(), grant);
     }

@@ -263,8 +263,8 @@ fn note_health(server: &Server, info: &str, may_be_proxy: bool) -> io::Result<()
         return Err(io::ErrorKind::ConnectionAborted.into());
     }
     let start = health.read(info, context.allows_eviction, now);
+    server.count_replicas(&mut health, info, now);
     drop(health);
-    server.count_replicas(info, now);
     if start.is_new {
         (context.listener)(News::Disrupted);
     }

@@ -73,10 +73,10 @@ impl Server {
         }
     }
 
-    /// Takes in a reply to `INFO`.
-    pub(super) fn count_replicas(&self, info: &str, now: Instant) {
+    /// Takes in a reply to `INFO`. It needs `health` locked, so that no dial that heard nothing overwrites a later count.
+    pub(super) fn count_replicas(&self, health: &mut Health, info: &str, now: Instant) {
         self.connected_replicas.store(live_replicas(info), SeqCst);
-        locked(&self.health).counted = Some(now);
+        health.counted = Some(now);
     }
 
     pub(super) fn next_dial(&self) -> Instant {

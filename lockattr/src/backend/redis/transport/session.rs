@@ -203,7 +203,7 @@ impl Session {
         if batch.recounts
             && let Some(Ok(Some(text))) = values.pop().map(info)
         {
-            self.server.count_replicas(&text, Instant::now());
+            self.server.count_replicas(&mut locked(&self.server.health), &text, Instant::now());
         }
         let replicated = match batch.acks {
             None => Ok(()),
