@@ -245,6 +245,29 @@ async fn a_renewal_with_one_yes_one_no_and_one_failure_confirms_nothing() {
     soon(guard.lost()).await;
 }
 
+#[tokio::test(flavor = "multi_thread")]
+async fn a_no_from_a_server_that_has_since_been_given_the_token_is_no_loss() {
+    let servers = [(); 3].map(|()| Server::start());
+    let slow = Proxy::to(servers[1].port);
+    let builder = Client::quorum_builder([servers[0].url(), slow.url(), servers[2].url()]);
+    let client = builder.prefix("").io_timeout(ms(10_000)).build().unwrap();
+    let guard = client.lock("k").ttl(ms(60_000)).acquire().await.unwrap();
+    eventually!("all have it", servers.iter().all(|server| server.get("k").is_some()));
+    servers[2].run(&["DEL", "k"]);
+    slow.set_trap("renew", Trap::DelayRequest(ms(2000)));
+    let meanwhile = async {
+        eventually!("one has said no", slow.is_trap_sprung() && servers[2].calls("mget") > 0);
+        // Another runtime has its own connections, so its renewal overtakes the first.
+        let (lease, other) = ((*guard).clone(), tokio::runtime::Runtime::new().unwrap());
+        other.spawn(async move { lease.extend(ms(70_000)).await }).await.unwrap().unwrap();
+        eventually!("it has spread", servers[2].get("k").is_some());
+        other.shutdown_background();
+        servers[1].run(&["DEL", "k"]);
+    };
+    tokio::join!(guard.extend(ms(70_000)), meanwhile).0.unwrap();
+    guard.release().await.unwrap();
+}
+
 #[tokio::test]
 async fn inspect_names_the_holder_and_not_a_rival_that_has_one_server() {
     let servers = [(); 3].map(|()| Server::start());

@@ -203,6 +203,7 @@ impl Store for Quorum {
             .iter()
             .map(|gone| self.tracker.release(key, &gone.token, gone.keep))
             .collect();
+        let has_spread = batch.confirm.as_ref().map(|token| self.tracker.watch_spreads(key, token));
         let (replies, receipts) = self.ask_all(|server| server.exchange(key, batch));
         if !leaving.is_empty() {
             self.announce(key);
@@ -237,7 +238,9 @@ impl Store for Quorum {
                 }
             };
             let answers: Vec<_> = attempts.into_iter().enumerate().map(answer).collect();
-            let is_undecided = confirmation.is_some_and(|is_held| votes.outcome(is_held).is_none());
+            let is_undecided = confirmation.zip(has_spread).is_some_and(|(is_held, has_spread)| {
+                votes.outcome(is_held).is_none_or(|is_held| !is_held && has_spread())
+            });
             if !votes.has_quorum() || is_undecided {
                 return Err(votes.too_few());
             }
@@ -258,6 +261,7 @@ impl Store for Quorum {
 
     fn renew(&self, holding: &Holding, ttl: Duration, until: Option<Instant>) -> Pending<bool> {
         self.tracker.extend(&holding.key, &holding.token, ttl);
+        let has_spread = self.tracker.watch_spreads(&holding.key, &holding.token);
         let replies = self.servers.iter().map(|server| server.renew(holding, ttl, until)).collect();
         let (this, Holding { key, token, .. }) = (self.clone(), holding.clone());
         Box::pin(async move {
@@ -268,7 +272,8 @@ impl Store for Quorum {
             };
             let votes = this.counter.collect(replies, enough).await;
             crate::env::reached!("a quorum's renewal is undecided" if enough(&votes) == Enough::No);
-            let is_held = votes.outcome(|held| *held).ok_or_else(|| votes.too_few())?;
+            let outcome = votes.outcome(|held| *held).filter(|is_held| *is_held || !has_spread());
+            let is_held = outcome.ok_or_else(|| votes.too_few())?;
             for (index, server) in this.servers.iter().enumerate() {
                 if is_held && votes.of(index) != Some(&true) {
                     this.tracker.spread(&key, &token, index, |terms| {

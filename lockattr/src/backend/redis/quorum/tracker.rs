@@ -27,6 +27,8 @@ struct Requests {
     terms: Terms,
     /// The requests that asked with the token, each with its server.
     asks: Vec<(usize, Receipt)>,
+    /// How many of those were made after the grant.
+    spreads: u64,
 }
 
 /// A token on its way in or out. Dropping it sends the cleaners wherever it may still be.
@@ -57,7 +59,8 @@ impl Tracker {
         terms: Terms,
         receipts: &[Receipt],
     ) -> Tracked {
-        let requests = Requests { terms, asks: receipts.iter().cloned().enumerate().collect() };
+        let asks = receipts.iter().cloned().enumerate().collect();
+        let requests = Requests { terms, asks, spreads: 0 };
         Tracked {
             tracker: self.clone(),
             key: key.clone(),
@@ -113,7 +116,21 @@ impl Tracker {
                         && (receipt.may_still_arrive() || !std::mem::replace(&mut has_run, true)))
             });
             requests.asks.push((server, ask(requests.terms)));
+            requests.spreads += 1;
         }
+    }
+
+    /// For a vote that starts now: gives a check of whether the token has been spread since. A server that said no may
+    /// then have it by the time that another says no, so their veto proves no loss.
+    pub(super) fn watch_spreads(
+        self: &Arc<Self>,
+        key: &Key,
+        token: &Token,
+    ) -> impl Fn() -> bool + use<> {
+        let (this, id) = (self.clone(), (key.clone(), token.serial));
+        let spreads = move || locked(&this.held).get(&id).map(|requests| requests.spreads);
+        let before = spreads();
+        move || spreads() > before
     }
 }
 
@@ -133,7 +150,7 @@ impl Tracked {
 
 impl Drop for Tracked {
     fn drop(&mut self) {
-        let Requests { terms, asks } = &mut self.requests;
+        let Requests { terms, asks, .. } = &mut self.requests;
         asks.retain(|(_, receipt)| !receipt.withdraw());
         // For each server, one that may still arrive if there is any.
         asks.sort_by_cached_key(|(server, receipt)| (*server, !receipt.may_still_arrive()));
