@@ -64,6 +64,8 @@ pub(super) struct Search<'a> {
     standing: BTreeMap<u32, AbortHandle>,
     /// The shards that the last survey found worth a bid.
     last_chosen: Vec<u32>,
+    /// Those that it found free although they had a bid. The tickets of dead processes are in the way.
+    blocked: Vec<u32>,
     /// The last survey found shards that nobody works on.
     had_unworked: bool,
     next_survey: Option<Instant>,
@@ -82,6 +84,7 @@ impl<'a> Search<'a> {
             bids: FuturesUnordered::new(),
             standing: BTreeMap::new(),
             last_chosen: Vec::new(),
+            blocked: Vec::new(),
             had_unworked: false,
             next_survey: None,
             rounds: 0,
@@ -95,6 +98,10 @@ impl<'a> Search<'a> {
 
     pub(super) fn is_idle(&self) -> bool {
         self.survey.is_terminated() && self.next_survey.is_none()
+    }
+
+    pub(super) fn blocked(&self) -> usize {
+        self.blocked.len()
     }
 
     /// What it has seen may be out of date. Its bids stand, and a survey that is under way goes on.
@@ -115,6 +122,7 @@ impl<'a> Search<'a> {
     pub(super) fn bid(&mut self, holders: &Holders, shares: &Shares, need: Need) -> bool {
         let has_bid = |shard| self.standing.contains_key(&shard);
         let mut candidates = Candidates::among(holders, shares, has_bid);
+        self.blocked = candidates.free.iter().copied().filter(|shard| has_bid(*shard)).collect();
         let has_unworked = candidates.unworked() > 0;
         if candidates.unworked() >= need.wants {
             candidates.surplus.clear();
@@ -163,6 +171,7 @@ impl<'a> Search<'a> {
             if let Ok(won) = bid {
                 let (shard, guard) = won?;
                 self.standing.remove(&shard);
+                self.blocked.retain(|other| *other != shard);
                 return Ok(Event::Won(shard, guard));
             }
         }
@@ -288,6 +297,20 @@ mod tests {
             is_won.push(matches!(search.next().await, Ok(Event::Won(0, _))));
         }
         assert_eq!(is_won, [true, false]);
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_shard_is_blocked_from_when_it_is_seen_free_with_a_bid_until_it_is_won() {
+        let (role, persistence) = (Client::in_memory().shards("k", 1), Persistence::default());
+        let mut search = Search::new(&role, &persistence, 1);
+        let survey = |holder: Option<&str>| {
+            let holders = vec![(0, holder.map(Into::into))];
+            search.bid(&holders, &Shares::default(), Need { room: 1, wants: 1 });
+            search.blocked()
+        };
+        assert_eq!([None, Some("dead"), None].map(survey), [0, 0, 1]);
+        assert!(matches!(search.next().await, Ok(Event::Won(0, _))));
+        assert_eq!(search.blocked(), 0);
     }
 
     #[tokio::test]

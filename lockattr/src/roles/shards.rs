@@ -129,8 +129,11 @@ impl<'a> Member<'a> {
     }
 
     fn room(&self) -> usize {
-        let quota = if self.is_covering { self.view.cover } else { self.view.shares.own };
-        quota.saturating_sub(self.own.len())
+        if !self.is_covering {
+            return self.view.shares.own.saturating_sub(self.own.len());
+        }
+        // If it left the queue of a blocked shard, the next lives of a member that keeps crashing would be ahead of it.
+        self.view.cover.saturating_sub(self.own.len()).max(self.search.blocked())
     }
 
     fn need(&self) -> Need {
