@@ -7,7 +7,7 @@ use simulated_system::reached;
 
 use super::Witness;
 use crate::call::{Call, Form, Kind, OnLost};
-use crate::scenario::ms;
+use crate::scenario::{Topology, ms};
 
 /// A turn starts without a request only this soon after the server last saw its key held.
 const FRESH: Duration = ms(20);
@@ -67,10 +67,25 @@ impl Witness {
     }
 
     pub(super) fn note_end(&self, lease: &Lease) {
-        if self.was_robbed() && lease.is_held() && !self.has_key(lease) {
+        let is_without_key = self.was_robbed() && lease.is_held() && !self.has_key(lease);
+        if is_without_key && !self.was_granted_across_a_removal(lease) {
             reached("a turn ends after its key was removed");
             self.ended_without_key.set(true);
         }
+    }
+
+    /// On a quorum it then loses the key on some servers, and gets it on the others afterwards. To the client that
+    /// looks like the failure of a minority.
+    fn was_granted_across_a_removal(&self, lease: &Lease) -> bool {
+        let Some((entered, _)) = self.entered.get() else { return false };
+        let is_handed_over = lease.token().matches(',').count() > 2;
+        let asked = entered.saturating_sub(self.world.scenario.latency * 2).max(self.began);
+        let history = self.world.history.borrow();
+        let mut removals =
+            history.removals_since(asked).iter().filter(|(key, _)| key == lease.key());
+        self.world.scenario.topology == Topology::Quorum
+            && !is_handed_over
+            && removals.next_back().is_some_and(|(_, at)| *at <= entered)
     }
 
     /// For a call that gives `Ok`. A release that fails in transit may leave a loss unknown.
