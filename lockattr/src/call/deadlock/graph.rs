@@ -10,6 +10,7 @@ use super::note::Note;
 use super::survey::Survey;
 use crate::types::info::{Holder, Waiter};
 use crate::types::key::Key;
+use crate::types::options::Limit;
 
 /// Waits, by their index in the survey.
 type Waits = BTreeSet<usize>;
@@ -99,9 +100,9 @@ impl<'a> Graph<'a> {
         for note in members.iter().map(|wait| &self.survey.notes[*wait]) {
             evidence.insert(note.token.to_string());
             for key in &note.wants {
-                let parties = self
-                    .holders(key, &members)
-                    .chain(self.stricter_head(note, key).map(|head| &head.0));
+                let rests_on_head = !self.leaves_no_room(key, note.limit, &members);
+                let head = self.stricter_head(note, key).filter(|_| rests_on_head);
+                let parties = self.holders(key, &members).chain(head.map(|head| &head.0));
                 evidence.extend(parties.filter_map(|party| party.token.clone()));
             }
         }
@@ -122,11 +123,16 @@ impl<'a> Graph<'a> {
 
     fn is_held_up(&self, note: &Note, stuck: &Waits) -> bool {
         note.wants.iter().all(|key| {
-            let mut limit = self.stricter_head(note, key).map_or(note.limit, |head| head.0.limit);
-            self.holders(key, stuck).zip(1..).any(|(holder, count)| {
-                limit = limit.min(holder.limit);
-                count >= limit.0
-            })
+            let limit = self.stricter_head(note, key).map_or(note.limit, |head| head.0.limit);
+            self.leaves_no_room(key, limit, stuck)
+        })
+    }
+
+    /// Whether the holders that are behind `stuck` waits keep out an ask with this `limit`.
+    fn leaves_no_room(&self, key: &Key, mut limit: Limit, stuck: &Waits) -> bool {
+        self.holders(key, stuck).zip(1..).any(|(holder, count)| {
+            limit = limit.min(holder.limit);
+            count >= limit.0
         })
     }
 
@@ -173,4 +179,40 @@ fn reach(
         }
     }
     found
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::Arc;
+
+    use super::*;
+    use crate::types::info::LockInfo;
+
+    /// Client `aa` holds `x` and waits to read `y`, where a writer is queued. Client `bb` holds `y` and waits for `x`.
+    fn evidence(y_is_held_with: Limit, writer: &str) -> BTreeSet<String> {
+        let token = |client, serial| format!("lockattr2:{client}:{serial},5:7:h:f");
+        let note = |client, holds: &str, wants: &str, limit| {
+            let (holds, wants) = (vec![(holds.into(), 1)], vec![wants.into()]);
+            Arc::new(Note { ends: 0, token: token(client, 2).into(), limit, holds, wants })
+        };
+        let lock = |client, limit, queue| {
+            let holders = vec![Holder::new(Some(&token(client, 1)), None, limit)];
+            LockInfo { holders, queue, ..LockInfo::free() }
+        };
+        let queue = vec![Waiter::new(&token(writer, 1), Limit::EXCLUSIVE)];
+        let (x, y) = (lock("aa", Limit::EXCLUSIVE, Vec::new()), lock("bb", y_is_held_with, queue));
+        let survey = Survey {
+            notes: vec![note("aa", "x", "y", Limit::READ), note("bb", "y", "x", Limit::EXCLUSIVE)],
+            locks: [("x".into(), x), ("y".into(), y)].into(),
+            ..Survey::default()
+        };
+        Graph::new(&survey).rings(|_| true).remove(0).evidence
+    }
+
+    /// A ring is broken only once two surveys give the same evidence, and the head of a queue can keep changing.
+    #[test]
+    fn the_head_of_a_queue_is_evidence_only_if_the_ring_rests_on_it() {
+        assert_eq!(evidence(Limit::EXCLUSIVE, "cc"), evidence(Limit::EXCLUSIVE, "dd"));
+        assert_ne!(evidence(Limit::READ, "cc"), evidence(Limit::READ, "dd"));
+    }
 }
