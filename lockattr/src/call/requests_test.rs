@@ -144,6 +144,36 @@ async fn a_wave_is_twice_what_the_last_one_kept() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_call_that_skips_another_has_that_one_s_arrival_at_its_next_key() {
+    let core = prompt().core();
+    let call = |keys: &[&str], wait| {
+        tokio::spawn(acquire_alone(request(&core, keys, |options| options.wait = Some(ms(wait)))))
+    };
+    // Before each turn a caller gives up after 100 ms, which overloads the first key.
+    let mut held = call(&["a"], 0).await.unwrap().unwrap();
+    for _ in 0..20 {
+        assert_eq!(kind(call(&["a"], 100).await.unwrap()), Busy);
+        let next = call(&["a"], 100);
+        sleep(ms(1)).await;
+        drop(held);
+        held = next.await.unwrap().unwrap();
+    }
+    let second = call(&["b"], 0).await.unwrap().unwrap();
+    let _skipped = call(&["a"], 1000);
+    sleep(ms(40)).await;
+    let between = call(&["b"], 1000);
+    sleep(ms(40)).await;
+    let both = call(&["a", "b"], 1000);
+    for key in [held, second] {
+        sleep(ms(1)).await;
+        drop(key);
+    }
+    sleep(ms(1)).await;
+    assert_eq!([both.is_finished(), between.is_finished()], [true, false]);
+    both.await.unwrap().unwrap();
+}
+
+#[tokio::test(start_paused = true)]
 async fn one_attempt_tries_a_few_segments_and_looks_at_the_rest() {
     for (count, inspected) in [(3, 0), (4, 0), (5, 5)] {
         let store = prompt();
