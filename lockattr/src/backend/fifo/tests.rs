@@ -81,3 +81,14 @@ fn the_caller_past_the_limit_is_refused_and_the_others_stay() {
     assert!(error.kind() == ErrorKind::Busy && error.to_string().contains("250000"), "{error}");
     assert_eq!(fifo.len(), MAX_CALLERS);
 }
+
+/// A call on several keys, or a nested one, can join ahead of a caller whose request is in flight.
+#[test]
+fn nobody_counts_as_skipped_without_overload() {
+    let start = Instant::now();
+    let skipped = |length| {
+        let now = start + ms(length);
+        flooded(start, length).skipped_by(Position::new(now), now)
+    };
+    assert_eq!([240, 250].map(skipped), [None, Some(start + ms(160))]);
+}
