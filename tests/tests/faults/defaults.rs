@@ -80,6 +80,21 @@ async fn a_grant_is_on_a_slow_replica_before_its_body_starts() {
     assert!(is_free(&hasty, "k").await);
 }
 
+/// A new connection counts the replicas too, so this client keeps its first.
+#[tokio::test]
+async fn an_open_connection_notices_a_new_replica() {
+    let primary = Server::start();
+    let builder = Client::builder(primary.url());
+    let client = lockattr::__tool::with_connection_age(builder, ms(3_600_000)).build().unwrap();
+    assert!(is_free(&client, "k").await);
+    let _replica = primary.replica();
+    let waits = primary.calls("wait");
+    eventually!("a grant waits for the replica", {
+        client.lock("k").run(async {}).await.unwrap();
+        primary.calls("wait") > waits
+    });
+}
+
 #[tokio::test(flavor = "multi_thread")]
 async fn locks_go_on_once_the_replica_has_died() {
     let primary = Server::start();
