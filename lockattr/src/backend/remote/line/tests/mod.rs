@@ -3,6 +3,7 @@
 mod failures;
 mod hand_over;
 mod polling;
+mod surroundings;
 mod ticket;
 
 use lockattr_tests::ms;
