@@ -96,7 +96,11 @@ impl Evidence {
         if let Some((error, _)) = self.bad_grant.as_ref().filter(|(_, until)| now < *until) {
             return Some(error.retold());
         }
-        Some(match (&self.last, self.holder.as_deref()) {
+        let holder = self.holder.as_deref().map(|(holder, at)| holder.aged(now - *at));
+        // Once a key is no longer kept, what is in the way is a rival that has not been reported.
+        let is_over =
+            |holder: &Holder| holder.has_ended() && holder.time_left() == Some(Duration::ZERO);
+        Some(match (&self.last, holder.filter(|holder| !is_over(holder))) {
             (Heard::Failed(failure), _) => failure.retold(),
             _ if silence >= tolerated => cause.unwrap_or_else(|| LockError::unanswered(silence)),
             (Heard::Nothing, _) => return cause,
@@ -105,9 +109,7 @@ impl Evidence {
                     "nobody holds the key, but failed attempts keep the quorum's servers divided",
                 )
             }
-            (_, Some((holder, at))) => {
-                LockError::held_by(holder.aged(now - *at), bid.terms.limit, waited)
-            }
+            (_, Some(holder)) => LockError::held_by(holder, bid.terms.limit, waited),
             (_, None) => LockError::busy("another caller", waited),
         })
     }

@@ -1,4 +1,5 @@
 use super::*;
+use crate::types::info::Holder;
 
 fn unanswered() -> Option<Receipt> {
     let receipt = Receipt::default();
@@ -149,4 +150,17 @@ fn a_wait_ends_as_busy_only_if_the_server_said_so_last() {
     assert_eq!(kind(&rig), ErrorKind::Unavailable);
     rig.exchange("q");
     assert_eq!(kind(&rig), ErrorKind::Busy);
+}
+
+#[test]
+fn a_key_that_was_kept_is_not_blamed_once_that_has_ended() {
+    let mut rig = Rig::new(QUEUE);
+    rig.join(plain);
+    rig.request().unwrap();
+    let kept = Holder::new(Some("lockattr2:aa:01,5:7:h:f"), Some(ms(100)), Limit::EXCLUSIVE);
+    rig.report("q", Report { holder: Some(kept), ..Report::default() });
+    let refusal = |after| rig.line.evidence.error(&rig.bid(), ms(150), None, rig.now + ms(after));
+    let refusals = [60, 100].map(|after| refusal(after).unwrap());
+    assert!(refusals.iter().all(|error| error.kind() == ErrorKind::Busy));
+    assert_eq!(refusals.map(|error| error.retry_after()), [Some(ms(40)), None]);
 }
