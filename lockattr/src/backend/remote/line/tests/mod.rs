@@ -89,6 +89,16 @@ impl Rig {
         self.line.leave(position, Watchers::default, self.now);
     }
 
+    /// Each of these callers gives up after 100 ms, and a rival has the next turn.
+    fn give_up_behind_rivals(&mut self, callers: usize) {
+        for _ in 0..callers {
+            let caller = self.join(plain);
+            self.now += ms(99);
+            self.leave(caller);
+            self.line.callers.note_rival_turn();
+        }
+    }
+
     /// The request that is due now, if any. The driver would have been woken for it.
     fn request(&mut self) -> Option<Batch> {
         let due = self.line.next_step(self.now);

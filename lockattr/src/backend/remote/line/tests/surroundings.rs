@@ -36,12 +36,7 @@ async fn the_end_of_a_subscription_wakes_the_driver_to_ask_again() {
 #[tokio::test(start_paused = true)]
 async fn a_grant_names_the_oldest_caller_that_was_skipped_for_it() {
     let mut rig = Rig::new(QUEUE);
-    for _ in 0..20 {
-        let caller = rig.join(plain);
-        rig.now += ms(99);
-        rig.leave(caller);
-        rig.line.callers.note_rival_turn();
-    }
+    rig.give_up_behind_rivals(20);
     let old = rig.join(plain);
     rig.now += ms(80);
     let (bid, mint) = (rig.bid(), rig.line.mint.clone());

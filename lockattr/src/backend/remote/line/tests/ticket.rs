@@ -181,12 +181,7 @@ fn callers_who_leave_just_after_their_grant_count_as_overload() {
 fn an_offer_names_the_oldest_caller_that_was_skipped_for_it() {
     for (departures, is_overloaded) in [(1, false), (20, true)] {
         let mut rig = Rig::new(QUEUE);
-        for _ in 0..departures {
-            let caller = rig.join(plain);
-            rig.now += ms(99);
-            rig.leave(caller);
-            rig.line.callers.note_rival_turn();
-        }
+        rig.give_up_behind_rivals(departures);
         let old = rig.join(plain);
         rig.now += ms(80);
         let young = rig.join(plain);
