@@ -64,7 +64,7 @@ pub(super) struct Search<'a> {
     standing: BTreeMap<u32, AbortHandle>,
     /// The shards that the last survey found worth a bid.
     last_chosen: Vec<u32>,
-    /// Those that it found free although they had a bid. The tickets of dead processes are in the way.
+    /// The shards that the last survey found free although they had a bid, as when a dead process's ticket is ahead.
     blocked: Vec<u32>,
     /// The last survey found shards that nobody works on.
     had_unworked: bool,

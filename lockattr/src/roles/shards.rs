@@ -132,7 +132,7 @@ impl<'a> Member<'a> {
         if !self.is_covering {
             return self.view.shares.own.saturating_sub(self.own.len());
         }
-        // If it left the queue of a blocked shard, the next lives of a member that keeps crashing would be ahead of it.
+        // A member that left the queue of a blocked shard would rejoin it behind the new tickets of one that keeps crashing.
         self.view.cover.saturating_sub(self.own.len()).max(self.search.blocked())
     }
 

@@ -74,7 +74,7 @@ impl Witness {
         }
     }
 
-    /// On a quorum it then loses the key on some servers, and gets it on the others afterwards. To the client that
+    /// On a quorum such a call loses the key on some servers, and gets it on the others afterwards. To the client that
     /// looks like the failure of a minority.
     fn was_granted_across_a_removal(&self, lease: &Lease) -> bool {
         let Some((entered, _)) = self.entered.get() else { return false };

@@ -30,7 +30,7 @@ pub(super) struct Seat {
     terms: Terms,
     since: Option<Instant>,
     expiry: Option<Instant>,
-    /// As in a `Grant`.
+    /// The arrival of the oldest caller that was skipped for this one, under overload.
     skipped: Option<Instant>,
     has_ended: bool,
     owner: Option<Weak<dyn Owner>>,

@@ -33,7 +33,7 @@ struct Driven {
     sooner: Arc<Notify>,
 }
 
-/// They are sent once the table's mutex is free. A thread that is woken sooner only blocks on it.
+/// The tasks to wake once the table's mutex is free. A thread that is woken sooner only blocks on it.
 #[must_use]
 struct WakeUps {
     callers: Vec<Waker>,

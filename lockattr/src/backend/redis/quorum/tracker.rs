@@ -27,7 +27,7 @@ struct Requests {
     terms: Terms,
     /// The requests that asked with the token, each with its server.
     asks: Vec<(usize, Receipt)>,
-    /// How many of those were made after the grant.
+    /// How often a further server has been asked for the token since the grant.
     spreads: u64,
 }
 

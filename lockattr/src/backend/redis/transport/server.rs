@@ -29,10 +29,11 @@ pub(super) struct Server {
     pub(super) is_sharded: AtomicBool,
     /// It has sent a published message in the place of a reply, and is no longer subscribed to.
     pub(super) garbles_messages: AtomicBool,
-    /// The replicas that it has reported, and those that the topology counts as healthy. Every grant reads them.
+    /// How many replicas the server has reported. Every grant reads this count and the next, so they need no mutex.
     connected_replicas: AtomicUsize,
+    /// How many replicas the topology counts as healthy.
     pub(super) expected_replicas: AtomicUsize,
-    /// When a majority last agreed on the latter. Whoever changes that count holds this mutex.
+    /// When a majority last agreed on `expected_replicas`. Whoever changes that count holds this mutex.
     #[cfg(any(feature = "cluster", feature = "sentinel"))]
     pub(super) agreed: Mutex<Option<Instant>>,
     /// How many dials there have been since the server last answered, and when the last is due.

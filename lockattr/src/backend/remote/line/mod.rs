@@ -129,7 +129,7 @@ pub(super) struct Offer {
     pub(super) token: Token,
     /// `None` if the caller must renew it before its body may start.
     pub(super) until: Option<Instant>,
-    /// As in a `Grant`.
+    /// The arrival of the oldest caller that was skipped for this one, under overload.
     pub(super) skipped: Option<Instant>,
 }
 
