@@ -4,11 +4,12 @@ use std::io::{Read, Write};
 use std::net::{Shutdown, TcpListener, TcpStream};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
+use std::time::Duration;
 
 use lockattr::ErrorKind;
-use lockattr_tests::{PgBouncer, Postgres, eventually, has_waiters, ms, soon};
+use lockattr_tests::{PATIENCE, PgBouncer, Postgres, eventually, has_waiters, ms, soon};
 
-use crate::{exercise, patient};
+use crate::{exercise, patient, session};
 
 /// Runs `serve` on a thread for each connection to the port that it gives.
 fn stand_in(serve: impl Fn(TcpStream) + Clone + Send + 'static) -> u16 {
@@ -33,7 +34,8 @@ fn message(stream: &mut TcpStream, tag_length: usize) -> Option<Vec<u8>> {
 }
 
 /// As Supavisor: once the backend is idle, the replies to all that was sent behind are dropped.
-fn drop_later_replies(mut client: TcpStream, port: u16) -> Option<()> {
+/// It pauses after each reply for as long as `lag` says.
+fn drop_later_replies(mut client: TcpStream, port: u16, lag: fn(&[u8]) -> Duration) -> Option<()> {
     let mut server = TcpStream::connect(("127.0.0.1", port)).ok()?;
     server.write_all(&message(&mut client, 0)?).ok()?;
     let unanswered = Arc::new(AtomicUsize::new(1));
@@ -64,7 +66,20 @@ fn drop_later_replies(mut client: TcpStream, port: u16) -> Option<()> {
         if !is_dropped {
             client.write_all(&reply).ok()?;
         }
+        std::thread::sleep(lag(&reply));
     }
+}
+
+/// The URL of such a pooler in front of `pooler`.
+fn dropping_url(pooler: &PgBouncer, lag: fn(&[u8]) -> Duration) -> String {
+    let behind = pooler.port;
+    let port = stand_in(move |client| _ = drop_later_replies(client, behind, lag));
+    format!("{}?sslmode=disable", Postgres::url_at(port))
+}
+
+/// A server sends an error at once, and only then ends the statement.
+fn lag_after_an_error(reply: &[u8]) -> Duration {
+    ms(if reply[0] == b'E' { 100 } else { 0 })
 }
 
 #[tokio::test(flavor = "multi_thread")]
@@ -73,14 +88,47 @@ async fn a_pooler_that_drops_the_replies_behind_the_first_serves_locks_and_proof
     for isolation in ["read committed", "serializable"] {
         server.set("default_transaction_isolation", isolation);
         let pooler = PgBouncer::to(&server);
-        let behind = pooler.port;
-        let port = stand_in(move |client| _ = drop_later_replies(client, behind));
-        let client = || patient(&format!("{}?sslmode=disable", Postgres::url_at(port)));
+        let url = dropping_url(&pooler, lag_after_an_error);
+        let client = || patient(&url);
         exercise(&client(), &client()).await;
         let guard = client().lock("p").acquire().await.unwrap();
         assert!(soon(guard.proof()).await.unwrap().starts_with("v1:1[p="));
         guard.release().await.unwrap();
     }
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn such_a_pooler_serves_a_fence_whose_first_draw_timed_out() {
+    let server = Postgres::start();
+    let pooler = PgBouncer::to(&server);
+    let client = patient(&dropping_url(&pooler, lag_after_an_error));
+    client.ping().await.unwrap();
+    let first = client.lock("first").acquire().await.unwrap();
+    let earlier = first.fence().await.unwrap();
+    first.release().await.unwrap();
+    let second = client.lock("second").acquire().await.unwrap();
+    let operator = session(&server.url()).await;
+    operator.batch_execute("BEGIN; SELECT FROM lockattr.counter FOR UPDATE").await.unwrap();
+    let ending = async {
+        for _ in 0..3 {
+            soon(client.lock("free").run(async {})).await.unwrap();
+        }
+        operator.batch_execute("COMMIT").await.unwrap();
+    };
+    let (fence, ()) = tokio::join!(biased; second.fence(), ending);
+    assert!(fence.unwrap() > earlier);
+    second.release().await.unwrap();
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn such_a_pooler_serves_a_client_whose_trial_of_wake_ups_ran_out_of_time() {
+    let server = Postgres::start();
+    let pooler = PgBouncer::to(&server);
+    let outlast_the_trial = |reply: &[u8]| {
+        let is_trial = String::from_utf8_lossy(reply).contains("pg_backend_pid");
+        if is_trial { PATIENCE / 4 + ms(100) } else { Duration::ZERO }
+    };
+    soon(patient(&dropping_url(&pooler, outlast_the_trial)).ping()).await.unwrap();
 }
 
 #[tokio::test(flavor = "multi_thread")]

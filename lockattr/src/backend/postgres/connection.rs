@@ -1,4 +1,8 @@
 //! One connection: what it finds out about the server, and one statement at a time.
+//!
+//! Some poolers give the backend away as soon as it is idle, and drop the replies to whatever was sent behind.
+//! So behind a pooler nothing follows a statement until that has ended, unless a transaction holds both.
+//! An error arrives before its statement has ended, and the driver reports it at once.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -6,7 +10,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use futures_util::future::{BoxFuture, join, join3, try_join};
 use futures_util::{FutureExt, StreamExt};
 use tokio::sync::Notify;
-use tokio::time::{Instant, timeout};
+use tokio::time::Instant;
 use tokio_postgres::types::{ToSql, Type};
 use tokio_postgres::{AsyncMessage, Client, Error, Statement};
 
@@ -157,8 +161,7 @@ impl Connection {
         let channel = format!("lockattr_{}", server.client);
         if prepared.is_none() && server.pooler_notifies.get().is_none() {
             let tried = pooler::notifies(server, host, client, &channel, trial);
-            let tried = timeout(server.connect_timeout / 4, tried).map(Ok);
-            let notifies = drive(driver, tried).await?.unwrap_or(false);
+            let notifies = drive(driver, tried.map(Ok)).await?;
             server.pooler_notifies.get_or_init(|| notifies);
         }
         if prepared.is_none() && server.pooler_notifies.get() == Some(&false) {
@@ -220,9 +223,8 @@ impl Connection {
             if count == 0 {
                 return run(RUN).await?.try_get(0);
             }
-            // A pooler may give the backend away after the first, and drop the replies to what was sent behind it.
-            let draw = fences::draw(client, None, count, is_patient);
-            let drawn = read_committed(client, *is_isolated, draw).await;
+            // The batch follows even a draw that fails, so it must wait for a commit.
+            let drawn = in_transaction(client, fences::draw(client, None, count, is_patient)).await;
             fences::answers(drawn, &run(RUN_AND_READ).await?, &fences)
         };
         naming(server, drive(driver, work).await)
@@ -256,9 +258,13 @@ async fn read_committed<T>(
     is_isolated: bool,
     query: impl Future<Output = Result<T, Error>>,
 ) -> Result<T, Error> {
-    if !is_isolated {
-        return query.await;
-    }
+    if is_isolated { in_transaction(client, query).await } else { query.await }
+}
+
+async fn in_transaction<T>(
+    client: &Client,
+    query: impl Future<Output = Result<T, Error>>,
+) -> Result<T, Error> {
     let (begun, outcome, committed) =
         join3(client.batch_execute(BEGIN), query, client.batch_execute(COMMIT)).await;
     begun.and(outcome).and_then(|outcome| committed.map(|()| outcome))

@@ -5,8 +5,8 @@ use std::time::Duration;
 use futures_util::FutureExt;
 use tokio::sync::Notify;
 use tokio::time::{Instant, timeout};
-use tokio_postgres::types::Type;
-use tokio_postgres::{Client, Error};
+use tokio_postgres::types::{ToSql, Type};
+use tokio_postgres::{Client, Row};
 
 use super::dial::{Dialed, ended};
 use super::server::Server;
@@ -17,6 +17,8 @@ const NOTIFICATION_DELAY: Duration = Duration::from_millis(50);
 /// A pooler in transaction mode is unlikely to keep two sessions apart this many times in a row.
 const ROUNDS: usize = 3;
 
+const PROCESS: &str = "SELECT pg_backend_pid()";
+
 /// Notifies `channel` from a second session, while `listener` is idle. `heard` is told if that arrives.
 pub(super) async fn notifies(
     server: &Server,
@@ -25,33 +27,55 @@ pub(super) async fn notifies(
     channel: &str,
     heard: &Notify,
 ) -> bool {
-    let began = Instant::now();
-    let Ok(Dialed { client, mut socket, .. }) = server.dialer.dial(host).await else {
-        return false;
-    };
-    let is_sent = tokio::select! {
-        biased;
-        outcome = send(&client, listener, channel) => outcome.unwrap_or(false),
-        _ = ended(&mut socket) => false,
-    };
-    drop(client);
-    ended(&mut socket).now_or_never();
-    is_sent && timeout(began.elapsed() + NOTIFICATION_DELAY, heard.notified()).await.is_ok()
+    let (began, limit) = (Instant::now(), server.connect_timeout / 4);
+    let Ok(Ok(dialed)) = timeout(limit, server.dialer.dial(host)).await else { return false };
+    let mut sender = Sender { dialed, began, limit };
+    let is_sent = send(&mut sender, listener, channel).await.is_some();
+    let patience = sender.time_left().min(began.elapsed() + NOTIFICATION_DELAY);
+    sender.close();
+    is_sent && timeout(patience, heard.notified()).await.is_ok()
 }
 
-/// False if `listener` has no server process of its own. A `LISTEN` would then stay behind in the pool.
-async fn send(sender: &Client, listener: &Client, channel: &str) -> Result<bool, Error> {
+/// `None` if `listener` has no server process of its own. A `LISTEN` would then stay behind in the pool.
+async fn send(sender: &mut Sender, listener: &Client, channel: &str) -> Option<()> {
     let own = process_of(listener).await?;
     for _ in 0..ROUNDS {
-        if process_of(sender).await? == own || process_of(listener).await? != own {
-            return Ok(false);
+        let other: i32 = sender.ask(PROCESS, &[]).await?.try_get(0).ok()?;
+        if other == own || process_of(listener).await? != own {
+            return None;
         }
     }
-    listener.batch_execute(&format!("LISTEN {channel}")).await?;
-    sender.query_typed("SELECT pg_notify($1, '')", &[(&channel, Type::TEXT)]).await?;
-    Ok(true)
+    listener.batch_execute(&format!("LISTEN {channel}")).await.ok()?;
+    sender.ask("SELECT pg_notify($1, '')", &[(&channel, Type::TEXT)]).await.map(drop)
 }
 
-async fn process_of(session: &Client) -> Result<i32, Error> {
-    session.query_typed_one("SELECT pg_backend_pid()", &[]).await?.try_get(0)
+async fn process_of(session: &Client) -> Option<i32> {
+    session.query_typed_one(PROCESS, &[]).await.ok()?.try_get(0).ok()
+}
+
+/// The second session. Only its statements are given up when time runs out, since the listener goes on to take locks.
+struct Sender {
+    dialed: Dialed,
+    began: Instant,
+    limit: Duration,
+}
+
+impl Sender {
+    fn time_left(&self) -> Duration {
+        self.limit.saturating_sub(self.began.elapsed())
+    }
+
+    async fn ask(&mut self, sql: &str, values: &[(&(dyn ToSql + Sync), Type)]) -> Option<Row> {
+        let time_left = self.time_left();
+        tokio::select! {
+            biased;
+            row = self.dialed.client.query_typed_one(sql, values) => row.ok(),
+            _ = timeout(time_left, ended(&mut self.dialed.socket)) => None,
+        }
+    }
+
+    fn close(mut self) {
+        drop(self.dialed.client);
+        ended(&mut self.dialed.socket).now_or_never();
+    }
 }

@@ -516,5 +516,5 @@ END $$;
 -- They run with their caller's rights, so the tables' grants are all that guards them.
 GRANT EXECUTE ON ALL FUNCTIONS IN SCHEMA lockattr TO PUBLIC;
 
--- Last, so that it tells of all the rest.
+-- Last, so that it tells of all the rest. Clients take the version from the first number in its body.
 CREATE OR REPLACE FUNCTION lockattr.version() RETURNS integer LANGUAGE sql IMMUTABLE AS 'SELECT 4';

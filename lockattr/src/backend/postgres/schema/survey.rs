@@ -1,6 +1,5 @@
 //! What the catalogs say of the schema, and of the database around it.
 
-use tokio_postgres::error::SqlState;
 use tokio_postgres::{Client, Error};
 
 pub(super) struct Survey {
@@ -17,13 +16,7 @@ pub(super) struct Survey {
 impl Survey {
     /// `tables` is SQL for an array of their names.
     pub(super) async fn take(client: &Client, tables: &str) -> Result<Self, Error> {
-        let missing = [SqlState::INVALID_SCHEMA_NAME, SqlState::UNDEFINED_FUNCTION];
-        let row = match client.query_typed_one(&query("lockattr.version()", tables), &[]).await {
-            Err(error) if error.code().is_some_and(|code| missing.contains(code)) => {
-                client.query_typed_one(&query("0", tables), &[]).await?
-            }
-            row => row?,
-        };
+        let row = client.query_typed_one(&query(tables), &[]).await?;
         Ok(Self {
             version: row.try_get("version")?,
             has_all_tables: row.try_get("has_all_tables")?,
@@ -34,19 +27,24 @@ impl Survey {
     }
 }
 
+/// The version is read from its function's source, since to call a function that is missing is an error.
+/// Names are resolved by what is committed now, so the join with `pg_class` hides tables that are newer than the statement.
 /// Holders and waiters refer to `locks`, and lose their foreign keys when that table is dropped.
-fn query(version: &str, tables: &str) -> String {
+fn query(tables: &str) -> String {
     format!(
-        "SELECT {version} AS version, bool_and(relation IS NOT NULL) AS has_all_tables,
+        "WITH installed AS (SELECT coalesce(max(substring(prosrc FROM '[0-9]+')::integer), 0) AS version
+          FROM pg_proc WHERE oid = to_regprocedure('lockattr.version()'))
+        SELECT max(version) AS version, bool_and(relation IS NOT NULL) AS has_all_tables,
           string_agg(name, ', ') FILTER (WHERE relation IS NOT NULL AND NOT needed <@ present) AS unconstrained,
           EXISTS (SELECT FROM pg_stat_activity WHERE datname = current_database() AND application_name = 'pg_restore')
             AS is_being_restored,
           EXISTS (SELECT FROM pg_publication WHERE puballtables)
             OR EXISTS (SELECT FROM pg_publication_rel JOIN pg_class AS c ON c.oid = prrelid WHERE relnamespace = to_regnamespace('lockattr'))
             AS is_published
-        FROM unnest({tables}) AS name, to_regclass(name) AS relation, LATERAL (SELECT
+        FROM installed, unnest({tables}) AS name LEFT JOIN (SELECT oid AS relation FROM pg_class) AS tables ON relation = to_regclass(name),
+        LATERAL (SELECT
           ARRAY(SELECT contype::text FROM pg_constraint WHERE conrelid = relation) AS present,
-          CASE WHEN name IN ('lockattr.holders', 'lockattr.waiters') AND {version} >= 3 AND to_regclass('lockattr.locks') IS NOT NULL
+          CASE WHEN name IN ('lockattr.holders', 'lockattr.waiters') AND version >= 3 AND to_regclass('lockattr.locks') IS NOT NULL
             THEN ARRAY['p', 'f'] ELSE ARRAY['p'] END AS needed) AS constraints"
     )
 }
