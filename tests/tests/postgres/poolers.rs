@@ -132,6 +132,14 @@ async fn such_a_pooler_serves_a_client_whose_trial_of_wake_ups_ran_out_of_time()
 }
 
 #[tokio::test(flavor = "multi_thread")]
+async fn such_a_pooler_serves_a_client_whose_trial_of_wake_ups_fails() {
+    let server = Postgres::start();
+    server.query("ALTER FUNCTION pg_backend_pid() RENAME TO withheld");
+    let pooler = PgBouncer::to(&server);
+    soon(patient(&dropping_url(&pooler, lag_after_an_error)).ping()).await.unwrap();
+}
+
+#[tokio::test(flavor = "multi_thread")]
 async fn only_a_pooler_in_session_mode_is_trusted_with_wake_ups() {
     let server = Postgres::start();
     for (mode, listens) in [("session", "t"), ("transaction", "f")] {

@@ -1,13 +1,9 @@
 //! One connection: what it finds out about the server, and one statement at a time.
-//!
-//! Some poolers give the backend away as soon as it is idle, and drop the replies to whatever was sent behind.
-//! So behind a pooler nothing follows a statement until that has ended, unless a transaction holds both.
-//! An error arrives before its statement has ended, and the driver reports it at once.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use futures_util::future::{BoxFuture, join, join3, try_join};
+use futures_util::future::{BoxFuture, join, try_join};
 use futures_util::{FutureExt, StreamExt};
 use tokio::sync::Notify;
 use tokio::time::Instant;
@@ -20,7 +16,7 @@ use super::fences::{self, RUN_AND_READ};
 use super::server::Server;
 use super::shortcut::Shortcut;
 use super::wire::{self, Requests};
-use super::{pooler, schema};
+use super::{pooler, schema, transaction};
 use crate::backend::remote::Lines;
 use crate::env;
 use crate::types::error::{LockError, Result};
@@ -43,13 +39,6 @@ const HELLO: &str = "SELECT
         AND query ~ 'lockattr[.](run|locks)' AND query_start < now() - $3 * interval '1 second'),
     CASE WHEN starts_with(setting, $1) THEN set_config(name, $2 || substr(setting, length($1 || $2) + 1), false) END
     FROM pg_settings WHERE name = 'application_name'";
-
-/// A client that freezes half-way must not keep its rows locked.
-const BEGIN: &str =
-    "BEGIN ISOLATION LEVEL READ COMMITTED; SET LOCAL idle_in_transaction_session_timeout = '2s'";
-
-/// The comment lets `HELLO` tell it from other programs' commits.
-const COMMIT: &str = "/* lockattr.run_batch */ COMMIT";
 
 pub(super) struct Connection {
     server: Arc<Server>,
@@ -161,7 +150,7 @@ impl Connection {
         let channel = format!("lockattr_{}", server.client);
         if prepared.is_none() && server.pooler_notifies.get().is_none() {
             let tried = pooler::notifies(server, host, client, &channel, trial);
-            let notifies = drive(driver, tried.map(Ok)).await?;
+            let notifies = drive(driver, tried).await?;
             server.pooler_notifies.get_or_init(|| notifies);
         }
         if prepared.is_none() && server.pooler_notifies.get() == Some(&false) {
@@ -223,8 +212,8 @@ impl Connection {
             if count == 0 {
                 return run(RUN).await?.try_get(0);
             }
-            // The batch follows even a draw that fails, so it must wait for a commit.
-            let drawn = in_transaction(client, fences::draw(client, None, count, is_patient)).await;
+            let draw = fences::draw(client, None, count, is_patient);
+            let drawn = transaction::run(client, draw).await?;
             fences::answers(drawn, &run(RUN_AND_READ).await?, &fences)
         };
         naming(server, drive(driver, work).await)
@@ -258,16 +247,7 @@ async fn read_committed<T>(
     is_isolated: bool,
     query: impl Future<Output = Result<T, Error>>,
 ) -> Result<T, Error> {
-    if is_isolated { in_transaction(client, query).await } else { query.await }
-}
-
-async fn in_transaction<T>(
-    client: &Client,
-    query: impl Future<Output = Result<T, Error>>,
-) -> Result<T, Error> {
-    let (begun, outcome, committed) =
-        join3(client.batch_execute(BEGIN), query, client.batch_execute(COMMIT)).await;
-    begun.and(outcome).and_then(|outcome| committed.map(|()| outcome))
+    if is_isolated { transaction::run(client, query).await? } else { query.await }
 }
 
 fn naming<T>(server: &Server, outcome: Result<T>) -> Result<T> {

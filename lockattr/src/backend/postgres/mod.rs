@@ -24,6 +24,7 @@ mod schema;
 mod server;
 mod shortcut;
 mod ssl;
+mod transaction;
 mod url;
 mod wire;
 

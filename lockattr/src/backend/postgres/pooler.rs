@@ -6,10 +6,11 @@ use futures_util::FutureExt;
 use tokio::sync::Notify;
 use tokio::time::{Instant, timeout};
 use tokio_postgres::types::{ToSql, Type};
-use tokio_postgres::{Client, Row};
+use tokio_postgres::{Client, Error, Row};
 
 use super::dial::{Dialed, ended};
 use super::server::Server;
+use super::transaction;
 
 /// How long a busy server may take to pass a notification from one of its processes to another.
 const NOTIFICATION_DELAY: Duration = Duration::from_millis(50);
@@ -26,31 +27,36 @@ pub(super) async fn notifies(
     listener: &Client,
     channel: &str,
     heard: &Notify,
-) -> bool {
+) -> Result<bool, Error> {
     let (began, limit) = (Instant::now(), server.connect_timeout / 4);
-    let Ok(Ok(dialed)) = timeout(limit, server.dialer.dial(host)).await else { return false };
+    let Ok(Ok(dialed)) = timeout(limit, server.dialer.dial(host)).await else { return Ok(false) };
     let mut sender = Sender { dialed, began, limit };
-    let is_sent = send(&mut sender, listener, channel).await.is_some();
+    let is_sent = send(&mut sender, listener, channel).await?;
     let patience = sender.time_left().min(began.elapsed() + NOTIFICATION_DELAY);
     sender.close();
-    is_sent && timeout(patience, heard.notified()).await.is_ok()
+    Ok(is_sent && timeout(patience, heard.notified()).await.is_ok())
 }
 
-/// `None` if `listener` has no server process of its own. A `LISTEN` would then stay behind in the pool.
-async fn send(sender: &mut Sender, listener: &Client, channel: &str) -> Option<()> {
-    let own = process_of(listener).await?;
+/// False if `listener` has no server process of its own. A `LISTEN` would then stay behind in the pool.
+async fn send(sender: &mut Sender, listener: &Client, channel: &str) -> Result<bool, Error> {
+    let Some(own) = process_of(listener).await? else { return Ok(false) };
     for _ in 0..ROUNDS {
-        let other: i32 = sender.ask(PROCESS, &[]).await?.try_get(0).ok()?;
-        if other == own || process_of(listener).await? != own {
-            return None;
+        let other = sender.ask(PROCESS, &[]).await.and_then(|row| row.try_get(0).ok());
+        if other.is_none_or(|other: i32| other == own) || process_of(listener).await? != Some(own) {
+            return Ok(false);
         }
     }
-    listener.batch_execute(&format!("LISTEN {channel}")).await.ok()?;
-    sender.ask("SELECT pg_notify($1, '')", &[(&channel, Type::TEXT)]).await.map(drop)
+    let listen = format!("LISTEN {channel}");
+    if transaction::run(listener, listener.batch_execute(&listen)).await?.is_err() {
+        return Ok(false);
+    }
+    Ok(sender.ask("SELECT pg_notify($1, '')", &[(&channel, Type::TEXT)]).await.is_some())
 }
 
-async fn process_of(session: &Client) -> Option<i32> {
-    session.query_typed_one(PROCESS, &[]).await.ok()?.try_get(0).ok()
+/// `None` if the server will not say.
+async fn process_of(session: &Client) -> Result<Option<i32>, Error> {
+    let row = transaction::run(session, session.query_typed_one(PROCESS, &[])).await?;
+    Ok(row.and_then(|row| row.try_get(0)).ok())
 }
 
 /// The second session. Only its statements are given up when time runs out, since the listener goes on to take locks.

@@ -7,11 +7,13 @@ mod survey;
 
 use std::time::Duration;
 
-use futures_util::future::join3;
+use futures_util::TryFutureExt;
+use futures_util::future::try_join;
 use tokio_postgres::error::SqlState;
 use tokio_postgres::{Client, Error};
 
 use super::failure::failure;
+use super::transaction;
 use crate::types::error::{LockError, Result};
 use crate::types::time::millis;
 use survey::Survey;
@@ -110,7 +112,7 @@ pub(super) async fn prepare(client: &Client, may_install: bool, patience: Durati
             "the schema is missing or old, and this command changes nothing: {COMMAND}"
         )));
     }
-    let upgraded = upgrade(client, patience).await;
+    let upgraded = upgrade(client, patience).await?;
     // Another process may have done it, even if this one could not.
     if is_current(&take_survey(client).await?) {
         return Ok(());
@@ -141,16 +143,14 @@ fn is_current(survey: &Survey) -> bool {
 
 /// Renewals can queue behind its locks, so it waits for those only briefly. The limits
 /// go in a message of their own, since PostgreSQL 12 starts one timer for a whole message.
-async fn upgrade(client: &Client, patience: Duration) -> Result<(), Error> {
-    let begin = format!(
-        "BEGIN ISOLATION LEVEL READ COMMITTED; SET LOCAL lock_timeout = {}; SET LOCAL statement_timeout = {}; \
-         SET LOCAL idle_in_transaction_session_timeout = '2s'",
+async fn upgrade(client: &Client, patience: Duration) -> Result<Result<(), Error>> {
+    let limits = format!(
+        "SET LOCAL lock_timeout = {}; SET LOCAL statement_timeout = {}",
         limit(patience / 2),
         limit(patience * 10),
     );
-    let run = |sql| client.batch_execute(sql);
-    let (begun, upgraded, committed) = join3(run(&begin), run(UPGRADE), run("COMMIT")).await;
-    begun.and(upgraded).and(committed)
+    let steps = try_join(client.batch_execute(&limits), client.batch_execute(UPGRADE));
+    transaction::run(client, steps.map_ok(drop)).await.map_err(failure)
 }
 
 /// A timeout in the range that the server takes, where zero would mean none.
