@@ -5,6 +5,8 @@
 //! renewal the token is offered to the servers that lack it, so that a lease that was won on a bare
 //! majority comes to survive the loss of one of those.
 
+#[cfg(test)]
+mod tests;
 mod tracker;
 mod vote;
 
@@ -82,11 +84,7 @@ impl Quorum {
         votes: &Votes<T>,
         is_yes: impl Fn(&T) -> bool,
     ) -> bool {
-        for server in (0..self.servers.len())
-            .filter(|server| votes.of(*server).is_some_and(|vote| !is_yes(vote)))
-        {
-            tracked.is_not_on(server);
-        }
+        votes.noes(&is_yes).for_each(|server| tracked.is_not_on(server));
         let has_won = votes.outcome(is_yes) == Some(true);
         if has_won {
             tracked.won();
@@ -203,7 +201,7 @@ impl Store for Quorum {
             .iter()
             .map(|gone| self.tracker.release(key, &gone.token, gone.keep))
             .collect();
-        let has_spread = batch.confirm.as_ref().map(|token| self.tracker.watch_spreads(key, token));
+        let confirmation = batch.confirm.as_ref().map(|token| self.tracker.watch(key, token));
         let (replies, receipts) = self.ask_all(|server| server.exchange(key, batch));
         if !leaving.is_empty() {
             self.announce(key);
@@ -217,19 +215,26 @@ impl Store for Quorum {
         }
         let reply = Box::pin(async move {
             let was_held = |step: usize| move |report: &Report| report.were_held[step];
-            let confirmation = batch.confirm.as_ref().map(|_| was_held(batch.releases.len()));
+            let is_undecided = |votes: &Votes<_>| {
+                let is_held = was_held(batch.releases.len());
+                confirmation.as_ref().is_some_and(|watch| watch.outcome(votes, is_held).is_none())
+            };
             let is_yes = |ask: usize| move |report: &Report| report.answers[ask] == Answer::Granted;
             let (asks, is_release) = (attempts.len(), !leaving.is_empty());
             let enough = |votes: &Votes<_>| {
+                if is_undecided(votes) {
+                    return Enough::No;
+                }
                 let is_won =
                     !is_release && (0..asks).all(|ask| votes.outcome(is_yes(ask)) == Some(true));
-                match confirmation.map(|is_held| votes.outcome(is_held)) {
-                    Some(None) => Enough::No,
-                    _ => votes.on_quorum(if is_won { Enough::Yes } else { Enough::Soon }),
-                }
+                votes.on_quorum(if is_won { Enough::Yes } else { Enough::Soon })
             };
             let votes = this.counter.collect(replies, enough).await;
             leaving.into_iter().for_each(|tracked| this.released(tracked, &votes));
+            // Before any ask is kept, since nobody would learn of that grant.
+            if is_undecided(&votes) {
+                return Err(votes.too_few());
+            }
             let answer = |(ask, tracked)| {
                 if this.settle(tracked, &votes, is_yes(ask)) {
                     Answer::Granted
@@ -238,10 +243,7 @@ impl Store for Quorum {
                 }
             };
             let answers: Vec<_> = attempts.into_iter().enumerate().map(answer).collect();
-            let is_undecided = confirmation.zip(has_spread).is_some_and(|(is_held, has_spread)| {
-                votes.outcome(is_held).is_none_or(|is_held| !is_held && has_spread())
-            });
-            if !votes.has_quorum() || is_undecided {
+            if !votes.has_quorum() {
                 return Err(votes.too_few());
             }
             // As for a lone release, only a veto proves a loss.
@@ -261,19 +263,18 @@ impl Store for Quorum {
 
     fn renew(&self, holding: &Holding, ttl: Duration, until: Option<Instant>) -> Pending<bool> {
         self.tracker.extend(&holding.key, &holding.token, ttl);
-        let has_spread = self.tracker.watch_spreads(&holding.key, &holding.token);
+        let watch = self.tracker.watch(&holding.key, &holding.token);
         let replies = self.servers.iter().map(|server| server.renew(holding, ttl, until)).collect();
         let (this, Holding { key, token, .. }) = (self.clone(), holding.clone());
         Box::pin(async move {
-            let enough = |votes: &Votes<bool>| match votes.outcome(|held| *held) {
+            let enough = |votes: &Votes<bool>| match watch.outcome(votes, |held| *held) {
                 Some(true) => Enough::Soon,
                 Some(false) => Enough::Yes,
                 None => Enough::No,
             };
             let votes = this.counter.collect(replies, enough).await;
             crate::env::reached!("a quorum's renewal is undecided" if enough(&votes) == Enough::No);
-            let outcome = votes.outcome(|held| *held).filter(|is_held| *is_held || !has_spread());
-            let is_held = outcome.ok_or_else(|| votes.too_few())?;
+            let is_held = watch.outcome(&votes, |held| *held).ok_or_else(|| votes.too_few())?;
             for (index, server) in this.servers.iter().enumerate() {
                 if is_held && votes.of(index) != Some(&true) {
                     this.tracker.spread(&key, &token, index, |terms| {

@@ -3,12 +3,13 @@
 //! A vote ends before the slowest server has answered, and that server may grant the token much
 //! later. Each server has a cleaner, which releases it there until nothing can still arrive.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use tokio::time::Instant;
 
+use super::vote::Votes;
 use crate::backend::Backend;
 use crate::backend::remote::{PendingRelease, Remote};
 use crate::types::key::Key;
@@ -27,8 +28,18 @@ struct Requests {
     terms: Terms,
     /// The requests that asked with the token, each with its server.
     asks: Vec<(usize, Receipt)>,
-    /// How often a further server has been asked for the token since the grant.
-    spreads: u64,
+    spreads: Spreads,
+}
+
+/// How often each server has been asked for the token since the grant.
+type Spreads = BTreeMap<usize, u64>;
+
+/// Judges a vote on whether a token is still held.
+pub(super) struct Watch {
+    tracker: Arc<Tracker>,
+    id: (Key, u64),
+    /// When the vote began.
+    spreads: Spreads,
 }
 
 /// A token on its way in or out. Dropping it sends the cleaners wherever it may still be.
@@ -60,7 +71,7 @@ impl Tracker {
         receipts: &[Receipt],
     ) -> Tracked {
         let asks = receipts.iter().cloned().enumerate().collect();
-        let requests = Requests { terms, asks, spreads: 0 };
+        let requests = Requests { terms, asks, spreads: Spreads::new() };
         Tracked {
             tracker: self.clone(),
             key: key.clone(),
@@ -116,21 +127,32 @@ impl Tracker {
                         && (receipt.may_still_arrive() || !std::mem::replace(&mut has_run, true)))
             });
             requests.asks.push((server, ask(requests.terms)));
-            requests.spreads += 1;
+            *requests.spreads.entry(server).or_default() += 1;
         }
     }
 
-    /// For a vote that starts now: gives a check of whether the token has been spread since. A server that said no may
-    /// then have it by the time that another says no, so their veto proves no loss.
-    pub(super) fn watch_spreads(
-        self: &Arc<Self>,
-        key: &Key,
-        token: &Token,
-    ) -> impl Fn() -> bool + use<> {
-        let (this, id) = (self.clone(), (key.clone(), token.serial));
-        let spreads = move || locked(&this.held).get(&id).map(|requests| requests.spreads);
-        let before = spreads();
-        move || spreads() > before
+    /// For a vote that starts now.
+    pub(super) fn watch(self: &Arc<Self>, key: &Key, token: &Token) -> Watch {
+        let id = (key.clone(), token.serial);
+        Watch { tracker: self.clone(), spreads: self.spreads(&id), id }
+    }
+
+    fn spreads(&self, id: &(Key, u64)) -> Spreads {
+        locked(&self.held).get(id).map(|requests| requests.spreads.clone()).unwrap_or_default()
+    }
+}
+
+impl Watch {
+    /// `None` while neither side has won. A server to which the token has spread during the vote may have it
+    /// by now, so its no does not count.
+    pub(super) fn outcome<T>(&self, votes: &Votes<T>, is_yes: impl Fn(&T) -> bool) -> Option<bool> {
+        if votes.outcome(&is_yes)? {
+            return Some(true);
+        }
+        let spreads = self.tracker.spreads(&self.id);
+        let has_spread_to = |server| spreads.get(&server) > self.spreads.get(&server);
+        let noes = votes.noes(is_yes).filter(|server| !has_spread_to(*server));
+        votes.is_veto(noes.count()).then_some(false)
     }
 }
 
@@ -143,7 +165,8 @@ impl Tracked {
     }
 
     pub(super) fn won(mut self) {
-        let requests = Requests { asks: std::mem::take(&mut self.requests.asks), ..self.requests };
+        let (terms, asks) = (self.requests.terms, std::mem::take(&mut self.requests.asks));
+        let requests = Requests { terms, asks, spreads: Spreads::new() };
         locked(&self.tracker.held).insert((self.key.clone(), self.token.serial), requests);
     }
 }

@@ -79,7 +79,7 @@ impl<T> Votes<T> {
     }
 
     /// Whether so many servers leave too few for a majority.
-    fn is_veto(&self, count: usize) -> bool {
+    pub(super) fn is_veto(&self, count: usize) -> bool {
         self.0.len() - count < self.majority()
     }
 
@@ -89,6 +89,11 @@ impl<T> Votes<T> {
 
     pub(super) fn answers(&self) -> impl Iterator<Item = &T> {
         self.0.iter().flatten().flatten()
+    }
+
+    /// The servers that have said no.
+    pub(super) fn noes(&self, is_yes: impl Fn(&T) -> bool) -> impl Iterator<Item = usize> {
+        (0..self.0.len()).filter(move |server| self.of(*server).is_some_and(|vote| !is_yes(vote)))
     }
 
     pub(super) fn into_answers(self) -> impl Iterator<Item = T> {
