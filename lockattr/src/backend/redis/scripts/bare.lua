@@ -1,5 +1,6 @@
 -- The native lock, part 1 of 3: keys that hold a bare token, settled before the rest of the script
 -- costs anything. docs/protocol.md gives the format and the reasons.
+-- Numbers are written with %.0f, since %d overflows on a 32-bit server.
 --
 -- KEYS: the locks. ARGV: verb, wake-up channel prefix, 'sharded' or '', then the verb's own.
 local call, verb, unpack = redis.call, ARGV[1], table.unpack or unpack
@@ -13,7 +14,7 @@ if verb == 'release' or verb == 'renew' then
     local token, span = ARGV[2 + 2 * i], ARGV[3 + 2 * i]
     if values[i] == token and verb == 'renew' then
       -- It writes even if the key has longer left, since a WAIT covers only its own connection's writes.
-      call('pexpire', KEYS[i], string.format('%d', math.max(call('pttl', KEYS[i]) + 1, tonumber(span))))
+      call('pexpire', KEYS[i], string.format('%.0f', math.max(call('pttl', KEYS[i]) + 1, tonumber(span))))
       statuses[i], settled = 1, settled + 1
     elseif values[i] == token and span == '0' then
       free[#free + 1] = KEYS[i]

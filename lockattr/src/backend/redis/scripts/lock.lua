@@ -34,7 +34,7 @@ local function commit(lock)
     put(lock, first.token, lock.now + first.ttl * MS, 1, lock.now)
     remove_ticket(lock, first)
     local rival_age = queue[2] and lock.now - queue[2].arrival or 0
-    message = format('%s %s %d %d ', first.token:match(':%x+:(%d+)'), first.stamp, max(lock.now - first.asked, 0) * 10, max(rival_age, 0) * 10)
+    message = format('%s %s %.0f %.0f ', first.token:match(':%x+:(%d+)'), first.stamp, max(lock.now - first.asked, 0) * 10, max(rival_age, 0) * 10)
     table.remove(queue, 1)
   elseif first and (fits(lock, first.limit) or lock.is_kept) then
     -- The key waits for it to ask. Or a holder has ended, and it must learn for how long the key is kept.

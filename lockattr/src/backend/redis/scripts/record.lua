@@ -14,7 +14,7 @@ end
 
 -- Some servers would write a large number with an exponent, which only a score may have.
 local function ms_until(lock, time)
-  return format('%d', math.ceil((time - lock.now) / MS))
+  return format('%.0f', math.ceil((time - lock.now) / MS))
 end
 
 local function id_of(token)
@@ -124,7 +124,7 @@ end
 
 local function add_ticket(lock, t)
   widen(lock)
-  local entry = format('%s %d %d %d %d %s %d', t.token, t.ttl, t.limit, t.callers, t.barrier, t.stamp, lock.now)
+  local entry = format('%s %.0f %.0f %.0f %.0f %s %.0f', t.token, t.ttl, t.limit, t.callers, t.barrier, t.stamp, lock.now)
   call('zadd', lock.key, QUEUE + t.arrival, entry, ARRIVAL + t.arrival, t.client .. ' arrival', DEADLINE + lock.now + GRACE, t.client .. ' deadline')
   lock.changed = true
 end

@@ -1,7 +1,7 @@
 -- Redisson's RLock: a hash with one field, the owner, whose value is its hold count.
 --
 -- KEYS: the lock, or for 'fence' its counter. ARGV: verb, the lock's channel, 'sharded' or '', then
--- the verb's own. The replies are those of lock.lua.
+-- the verb's own. The replies are those of lock.lua. Spans are written with %.0f, since %d overflows on a 32-bit server.
 local call, key, verb = redis.call, KEYS[1], ARGV[1]
 
 -- ARGV: the least token to draw. As in fence.lua, the clock keeps tokens rising if the counter is
@@ -48,7 +48,7 @@ end
 
 -- A renewal never shortens a lease, because it may arrive after a later one.
 local function extend(ttl)
-  return call('pexpire', key, string.format('%d', math.max(call('pttl', key), tonumber(ttl))))
+  return call('pexpire', key, string.format('%.0f', math.max(call('pttl', key), tonumber(ttl))))
 end
 
 -- A renewal that is still on its way does not match a token with a zero before its serial.
@@ -58,7 +58,7 @@ end
 
 local function rename(from, to, span)
   -- First, because a server over maxmemory lets a script finish once it has written.
-  call('pexpire', key, string.format('%d', tonumber(span) + 1000))
+  call('pexpire', key, string.format('%.0f', tonumber(span) + 1000))
   call('hset', key, to, '1')
   if from ~= to then call('hdel', key, from) end
   return call('pexpire', key, span)
