@@ -142,6 +142,22 @@ async fn data_and_other_locks_are_busy_and_never_changed() {
     }
 }
 
+/// A call that leaves ends its line, on another thread, and must still know what the line has heard.
+#[tokio::test]
+async fn every_call_that_gives_up_names_its_holder() {
+    let server = Server::start();
+    let client = unprefixed(server.url()).build().unwrap();
+    let keys: Vec<_> = (0..100).map(|index| format!("k{index}")).collect();
+    keys.iter().for_each(|key| server.run(&["SET", key, "rival", "PX", "600000"]));
+    // They end apart, so that each has to wake the background thread.
+    let call = |(index, key): (u64, &String)| {
+        client.lock(key).wait(ms(2000 + 10 * index)).retry(ms(60_000)).acquire()
+    };
+    let outcomes = futures_util::future::join_all((0..).zip(&keys).map(call)).await;
+    let errors = outcomes.into_iter().map(Result::unwrap_err);
+    assert_eq!(errors.filter(|error| error.holder().is_none()).count(), 0);
+}
+
 #[tokio::test]
 async fn a_key_that_is_overwritten_is_lost_and_left_alone() {
     let server = Server::start();

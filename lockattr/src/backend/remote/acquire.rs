@@ -1,6 +1,7 @@
 //! A call's side of taking one key: try it, and if it is held, wait in its line.
 
 use std::future::poll_fn;
+use std::pin::pin;
 use std::sync::Arc;
 use std::task::Poll;
 use std::time::Duration;
@@ -69,7 +70,8 @@ async fn wait(bidder: &mut Bidder) -> Result<Grant> {
         bidder.give_back();
         let waiter = Waiter::join(&remote, &bidder.bid, position, &mut bidder.evidence)?;
         event.take().into_iter().for_each(env::report);
-        match remote.roll_call.attend(Box::pin(waiter.until_granted(bidder.bid.clone()))).await {
+        let waiting = remote.roll_call.attend(Box::pin(waiter.until_granted(bidder.bid.clone())));
+        match in_line(bidder, waiting).await {
             Some(Ok(Collected::Granted(grant))) => return Ok(grant),
             Some(Ok(Collected::Useless { bad_grant })) => {
                 bidder.evidence.bad_grant = bad_grant;
@@ -89,17 +91,31 @@ async fn wait(bidder: &mut Bidder) -> Result<Grant> {
     }
 }
 
+/// If it is dropped, the bidder first takes over what its line has learnt, since a line can end as soon as its last caller leaves.
+async fn in_line<T>(bidder: &mut Bidder, waiting: impl Future<Output = T>) -> T {
+    struct LastLook<'a>(Option<&'a mut Bidder>);
+    impl Drop for LastLook<'_> {
+        fn drop(&mut self) {
+            self.0.take().into_iter().for_each(Bidder::learn_from_line);
+        }
+    }
+    let waiting = pin!(waiting);
+    let mut last_look = LastLook(Some(bidder));
+    let outcome = waiting.await;
+    last_look.0.take();
+    outcome
+}
+
 async fn give_up(bidder: &mut Bidder) -> LockError {
     bidder.give_back();
     let mut ticket_gone = None;
     if bidder.bid.wait != Wait::Never && bidder.remote.process.is_current() {
-        bidder.remote.lines.change(&bidder.bid.key, |line, _| {
-            bidder.evidence.update_from(&line.evidence);
-            ticket_gone = line.await_withdrawal();
-        });
+        bidder.learn_from_line();
+        ticket_gone =
+            bidder.remote.lines.change(&bidder.bid.key, |line, _| line.await_withdrawal());
     }
     let error = bidder.error();
-    if let (ErrorKind::Busy, Some(ticket_gone)) = (error.kind(), ticket_gone) {
+    if let (ErrorKind::Busy, Some(ticket_gone)) = (error.kind(), ticket_gone.flatten()) {
         timeout_at(Some(Instant::now() + CLEAN_UP), env::shielded(ticket_gone)).await;
     }
     error

@@ -178,6 +178,12 @@ impl Bidder {
         }
     }
 
+    pub(super) fn learn_from_line(&mut self) {
+        if self.remote.process.is_current() {
+            self.remote.lines.peek(&self.bid.key, |line| self.evidence.update_from(&line.evidence));
+        }
+    }
+
     /// Why it has not got the key.
     pub(super) fn error(&self) -> LockError {
         let (remote, bid, now) = (&self.remote, &self.bid, Instant::now());
