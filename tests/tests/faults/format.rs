@@ -149,7 +149,7 @@ async fn every_call_that_gives_up_names_its_holder() {
     let client = unprefixed(server.url()).build().unwrap();
     let keys: Vec<_> = (0..100).map(|index| format!("k{index}")).collect();
     keys.iter().for_each(|key| server.run(&["SET", key, "rival", "PX", "600000"]));
-    // They end apart, so that each has to wake the background thread.
+    // The calls give up at different times, so that each has to wake the background thread.
     let call = |(index, key): (u64, &String)| {
         client.lock(key).wait(ms(2000 + 10 * index)).retry(ms(60_000)).acquire()
     };

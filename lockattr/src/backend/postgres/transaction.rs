@@ -11,7 +11,7 @@ use tokio_postgres::{Client, Error};
 const BEGIN: &str =
     "BEGIN ISOLATION LEVEL READ COMMITTED; SET LOCAL idle_in_transaction_session_timeout = '2s'";
 
-/// The comment lets a new connection tell it from other programs' commits.
+/// The SQL comment lets a new connection tell a stalled commit of this library from other programs' commits.
 const COMMIT: &str = "/* lockattr.run_batch */ COMMIT";
 
 /// The outer error is the commit's, after which the connection must be dropped.

@@ -91,7 +91,8 @@ async fn wait(bidder: &mut Bidder) -> Result<Grant> {
     }
 }
 
-/// If it is dropped, the bidder first takes over what its line has learnt, since a line can end as soon as its last caller leaves.
+/// Awaits `waiting`. A call that is cancelled here copies its line's evidence before `waiting` is dropped, since a
+/// line can end as soon as its last caller leaves.
 async fn in_line<T>(bidder: &mut Bidder, waiting: impl Future<Output = T>) -> T {
     struct LastLook<'a>(Option<&'a mut Bidder>);
     impl Drop for LastLook<'_> {
@@ -99,6 +100,7 @@ async fn in_line<T>(bidder: &mut Bidder, waiting: impl Future<Output = T>) -> T 
             self.0.take().into_iter().for_each(Bidder::learn_from_line);
         }
     }
+    // Locals are dropped in reverse, so `waiting` must come first.
     let waiting = pin!(waiting);
     let mut last_look = LastLook(Some(bidder));
     let outcome = waiting.await;
@@ -110,12 +112,13 @@ async fn give_up(bidder: &mut Bidder) -> LockError {
     bidder.give_back();
     let mut ticket_gone = None;
     if bidder.bid.wait != Wait::Never && bidder.remote.process.is_current() {
-        bidder.learn_from_line();
-        ticket_gone =
-            bidder.remote.lines.change(&bidder.bid.key, |line, _| line.await_withdrawal());
+        bidder.remote.lines.change(&bidder.bid.key, |line, _| {
+            bidder.evidence.update_from(&line.evidence);
+            ticket_gone = line.await_withdrawal();
+        });
     }
     let error = bidder.error();
-    if let (ErrorKind::Busy, Some(ticket_gone)) = (error.kind(), ticket_gone.flatten()) {
+    if let (ErrorKind::Busy, Some(ticket_gone)) = (error.kind(), ticket_gone) {
         timeout_at(Some(Instant::now() + CLEAN_UP), env::shielded(ticket_gone)).await;
     }
     error

@@ -28,7 +28,8 @@ impl Survey {
 }
 
 /// The version is read from its function's source, since to call a function that is missing is an error.
-/// Names are resolved by what is committed now, so the join with `pg_class` hides tables that are newer than the statement.
+/// `to_regclass` also finds tables that are newer than the statement's snapshot, and whose constraints the statement
+/// cannot see. The join with `pg_class` hides those.
 /// Holders and waiters refer to `locks`, and lose their foreign keys when that table is dropped.
 fn query(tables: &str) -> String {
     format!(

@@ -231,7 +231,7 @@ impl Store for Quorum {
             };
             let votes = this.counter.collect(replies, enough).await;
             leaving.into_iter().for_each(|tracked| this.released(tracked, &votes));
-            // Before any ask is kept, since nobody would learn of that grant.
+            // This check must precede `settle`, which would keep a grant that the error hides from its caller.
             if is_undecided(&votes) {
                 return Err(votes.too_few());
             }

@@ -38,7 +38,7 @@ type Spreads = BTreeMap<usize, u64>;
 pub(super) struct Watch {
     tracker: Arc<Tracker>,
     id: (Key, u64),
-    /// When the vote began.
+    /// The counts when the vote began.
     spreads: Spreads,
 }
 
@@ -131,7 +131,7 @@ impl Tracker {
         }
     }
 
-    /// For a vote that starts now.
+    /// Starts a watch. The vote's requests must be sent afterwards.
     pub(super) fn watch(self: &Arc<Self>, key: &Key, token: &Token) -> Watch {
         let id = (key.clone(), token.serial);
         Watch { tracker: self.clone(), spreads: self.spreads(&id), id }
