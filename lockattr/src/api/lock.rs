@@ -168,6 +168,12 @@ impl Lock {
         Self { options: Options { label, ..self.options }, ..self }
     }
 
+    /// The call goes ahead of those who have come since then.
+    pub(crate) fn arrived_at(mut self, arrived: tokio::time::Instant) -> Self {
+        self.options.arrived = Some(arrived);
+        self
+    }
+
     /// Stands for `(builder)` in events and metrics, where the attribute has its key template.
     pub fn name(mut self, name: &'static str) -> Self {
         self.options.policy.site.template = name;

@@ -41,6 +41,8 @@ pub(crate) struct Options {
     pub(crate) reentrant: Option<bool>,
     pub(crate) permits: Option<u32>,
     pub(crate) segments: Option<Vec<u32>>,
+    /// It counts as having arrived then, and not when it is made.
+    pub(crate) arrived: Option<Instant>,
     /// Its `ttl` and `limit` are filled in last.
     pub(crate) policy: Policy,
 }
@@ -144,6 +146,7 @@ impl Options {
             reentrant: None,
             permits: None,
             segments: None,
+            arrived: None,
             policy,
         }
     }
@@ -195,7 +198,8 @@ impl Options {
         let (label, retry, cooldown) = (self.label.clone(), self.retry, self.cooldown);
         let is_reentrant = self.reentrant.unwrap_or(true);
         let caller = Frame::current();
-        let arrived = caller.as_ref().map_or(began, |caller| caller.arrival_of_nested(began));
+        let arrival_of_nested = || Some(caller.as_ref()?.arrival_of_nested(began));
+        let arrived = self.arrived.or_else(arrival_of_nested).unwrap_or(began);
         let is_nested = caller.is_some_and(|caller| caller.leases().next().is_some());
         Ok(move |core| Request {
             core,

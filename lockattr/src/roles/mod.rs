@@ -1,4 +1,4 @@
-//! Leaders, shards and watches. They use only what a program could: ordinary locks, and `inspect`.
+//! Leaders, shards and watches. They are built on ordinary locks and `inspect`.
 //!
 //! A leader waits for its key, and works for as long as it holds it. Each shard is such a key too, so
 //! the locks alone keep two workers apart. All the rest only decides which shards a member asks for,

@@ -3,6 +3,9 @@
 //! It inspects the other shards, and then queues for those that are free or soon will be. So it is already waiting
 //! when one is released or expires, and the server's queue settles who gets it. While it stays short it looks again,
 //! ever more rarely.
+//!
+//! A bid counts as having waited for as long as its member has been healthy. So it goes ahead of the tickets
+//! that a member in a crash loop leaves behind, each of which would keep a free shard idle until it ends.
 
 use std::collections::BTreeMap;
 use std::future::pending;
@@ -58,14 +61,14 @@ pub(super) struct Search<'a> {
     role: &'a Role,
     persistence: &'a Persistence,
     count: u32,
+    /// When the member started, or when its work last failed.
+    pub(super) healthy_since: Instant,
     survey: Fuse<BoxFuture<'a, Result<Holders>>>,
     bids: FuturesUnordered<Abortable<Bid<'a>>>,
     /// The shards that it has bids for.
     standing: BTreeMap<u32, AbortHandle>,
     /// The shards that the last survey found worth a bid.
     last_chosen: Vec<u32>,
-    /// The shards that the last survey found free although they had a bid, as when a dead process's ticket is ahead.
-    blocked: Vec<u32>,
     /// The last survey found shards that nobody works on.
     had_unworked: bool,
     next_survey: Option<Instant>,
@@ -80,11 +83,11 @@ impl<'a> Search<'a> {
             role,
             persistence,
             count,
+            healthy_since: Instant::now(),
             survey: Fuse::terminated(),
             bids: FuturesUnordered::new(),
             standing: BTreeMap::new(),
             last_chosen: Vec::new(),
-            blocked: Vec::new(),
             had_unworked: false,
             next_survey: None,
             rounds: 0,
@@ -93,15 +96,12 @@ impl<'a> Search<'a> {
     }
 
     pub(super) fn stop(&mut self) {
-        *self = Self::new(self.role, self.persistence, self.count);
+        let idle = Self::new(self.role, self.persistence, self.count);
+        *self = Self { healthy_since: self.healthy_since, ..idle };
     }
 
     pub(super) fn is_idle(&self) -> bool {
         self.survey.is_terminated() && self.next_survey.is_none()
-    }
-
-    pub(super) fn blocked(&self) -> usize {
-        self.blocked.len()
     }
 
     /// What it has seen may be out of date. Its bids stand, and a survey that is under way goes on.
@@ -122,7 +122,6 @@ impl<'a> Search<'a> {
     pub(super) fn bid(&mut self, holders: &Holders, shares: &Shares, need: Need) -> bool {
         let has_bid = |shard| self.standing.contains_key(&shard);
         let mut candidates = Candidates::among(holders, shares, has_bid);
-        self.blocked = candidates.free.iter().copied().filter(|shard| has_bid(*shard)).collect();
         let has_unworked = candidates.unworked() > 0;
         if candidates.unworked() >= need.wants {
             candidates.surplus.clear();
@@ -138,15 +137,14 @@ impl<'a> Search<'a> {
         has_unworked || had_unworked
     }
 
-    /// A bid that stands keeps its place in the queue, so no member that keeps crashing gets ahead of it.
-    ///
-    /// It ends only when two surveys in a row leave it out. A released shard is granted for a moment to queued members
+    /// A bid ends only when two surveys in a row leave it out. A released shard is granted for a moment to queued members
     /// that have just reached their quota, and a survey can mistake one of those for its worker.
     fn queue_for(&mut self, chosen: Vec<u32>) {
         let mut former = std::mem::take(&mut self.standing);
         for &shard in &chosen {
             let handle = former.remove(&shard).unwrap_or_else(|| {
-                let won = self.persistence.acquire(self.role.lock(shard));
+                let lock = self.role.lock(shard).arrived_at(self.healthy_since);
+                let won = self.persistence.acquire(lock);
                 let (bid, handle) = abortable(won.map_ok(move |guard| (shard, guard)).boxed());
                 self.bids.push(bid);
                 handle
@@ -171,7 +169,6 @@ impl<'a> Search<'a> {
             if let Ok(won) = bid {
                 let (shard, guard) = won?;
                 self.standing.remove(&shard);
-                self.blocked.retain(|other| *other != shard);
                 return Ok(Event::Won(shard, guard));
             }
         }
@@ -246,6 +243,9 @@ impl Candidates {
 
 #[cfg(test)]
 mod tests {
+    use lockattr_tests::ms;
+    use tokio::time::{sleep, timeout};
+
     use super::*;
     use crate::api::Client;
     use crate::roles::shares::Other;
@@ -300,17 +300,26 @@ mod tests {
     }
 
     #[tokio::test(start_paused = true)]
-    async fn a_shard_is_blocked_from_when_it_is_seen_free_with_a_bid_until_it_is_won() {
-        let (role, persistence) = (Client::in_memory().shards("k", 1), Persistence::default());
-        let mut search = Search::new(&role, &persistence, 1);
-        let survey = |holder: Option<&str>| {
-            let holders = vec![(0, holder.map(Into::into))];
-            search.bid(&holders, &Shares::default(), Need { room: 1, wants: 1 });
-            search.blocked()
-        };
-        assert_eq!([None, Some("dead"), None].map(survey), [0, 0, 1]);
-        assert!(matches!(search.next().await, Ok(Event::Won(0, _))));
-        assert_eq!(search.blocked(), 0);
+    async fn a_bid_passes_those_who_have_queued_since_its_member_became_healthy() {
+        let mut is_won = Vec::new();
+        for has_failed in [false, true] {
+            let (client, persistence) = (Client::in_memory(), Persistence::default());
+            let role = client.shards("k", 1);
+            let held = client.lock("k:0").acquire().await.unwrap();
+            let mut search = Search::new(&role, &persistence, 1);
+            sleep(ms(10)).await;
+            let _rival = tokio::spawn(client.lock("k:0").acquire());
+            sleep(ms(10)).await;
+            if has_failed {
+                search.healthy_since = Instant::now();
+            }
+            search.stop();
+            search.bid(&vec![(0, None)], &Shares::default(), Need { room: 1, wants: 1 });
+            assert!(matches!(search.next().await, Ok(Event::Due)));
+            held.release().await.unwrap();
+            is_won.push(matches!(timeout(ms(50), search.next()).await, Ok(Ok(Event::Won(0, _)))));
+        }
+        assert_eq!(is_won, [true, false]);
     }
 
     #[tokio::test]

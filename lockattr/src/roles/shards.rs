@@ -1,6 +1,6 @@
 //! One member's life: it keeps as many shards as its quota, until it stops.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::convert::Infallible;
 use std::time::Duration;
 
@@ -56,6 +56,8 @@ struct Member<'a> {
     is_covering: bool,
     /// The shards that count towards its quota. One whose work has ended has `None` while it is being taken back.
     own: BTreeMap<u32, Option<Running>>,
+    /// The shards that it has given up and still works on. A bid for one would pass the member that asked for it.
+    leaving: BTreeSet<u32>,
     /// All work, whether or not it has been asked to leave.
     running: FuturesUnordered<BoxFuture<'static, (u32, Option<End>)>>,
     taking_back: FuturesUnordered<BoxFuture<'a, (u32, Result<Option<Guard>>)>>,
@@ -77,6 +79,7 @@ impl<'a> Member<'a> {
             view: View::default(),
             is_covering: false,
             own: BTreeMap::new(),
+            leaving: BTreeSet::new(),
             running: FuturesUnordered::new(),
             taking_back: FuturesUnordered::new(),
             search: Search::new(role, persistence, count),
@@ -94,7 +97,7 @@ impl<'a> Member<'a> {
                 self.is_covering = false;
                 self.search.stop();
             } else if self.search.is_idle() {
-                self.search.survey(|shard| self.own.contains_key(&shard));
+                self.survey();
             }
             let (failed, is_asking) = (self.failures.shards().len(), self.search.is_asking);
             card.send_if_modified(|card| {
@@ -106,7 +109,10 @@ impl<'a> Member<'a> {
                     let view = views.borrow().clone();
                     self.follow(view);
                 }
-                Some((shard, end)) = self.running.next() => end.into_iter().for_each(|end| self.ended(shard, end)),
+                Some((shard, end)) = self.running.next() => {
+                    self.leaving.remove(&shard);
+                    end.into_iter().for_each(|end| self.ended(shard, end));
+                }
                 Some((shard, guard)) = self.taking_back.next() => {
                     // It may have been given up meanwhile, or won again by a search.
                     let is_wanted = matches!(self.own.get(&shard), Some(None));
@@ -118,7 +124,7 @@ impl<'a> Member<'a> {
                 }
                 event = self.search.next() => match event? {
                     Event::Won(shard, guard) => self.start(shard, guard)?,
-                    Event::Due => self.search.survey(|shard| self.own.contains_key(&shard)),
+                    Event::Due => self.survey(),
                     Event::Surveyed(mut holders) => {
                         holders.retain(|(shard, _)| !self.own.contains_key(shard));
                         self.is_covering &= self.search.bid(&holders, &self.view.shares, self.need());
@@ -128,12 +134,13 @@ impl<'a> Member<'a> {
         }
     }
 
+    fn survey(&mut self) {
+        self.search.survey(|shard| self.own.contains_key(&shard) || self.leaving.contains(&shard));
+    }
+
     fn room(&self) -> usize {
-        if !self.is_covering {
-            return self.view.shares.own.saturating_sub(self.own.len());
-        }
-        // A member that left the queue of a blocked shard would rejoin it behind the new tickets of one that keeps crashing.
-        self.view.cover.saturating_sub(self.own.len()).max(self.search.blocked())
+        let quota = if self.is_covering { self.view.cover } else { self.view.shares.own };
+        quota.saturating_sub(self.own.len())
     }
 
     fn need(&self) -> Need {
@@ -159,10 +166,13 @@ impl<'a> Member<'a> {
         }
         self.view = view;
         while self.view.keep.is_some_and(|keep| self.own.len() > keep)
-            && let Some((_, running)) = self.own.pop_last()
+            && let Some((shard, running)) = self.own.pop_last()
         {
             env::reached!("a shard is wanted elsewhere");
-            running.into_iter().for_each(|running| running.leave.ask());
+            if let Some(running) = running {
+                running.leave.ask();
+                self.leaving.insert(shard);
+            }
         }
     }
 
@@ -178,7 +188,11 @@ impl<'a> Member<'a> {
         let Some(running) = self.own.get_mut(&shard).and_then(Option::take) else { return };
         match end {
             End::Finished => self.failures.succeeded(shard, running.began),
-            End::Failed => self.failures.failed(shard, Instant::now()),
+            End::Failed => {
+                let now = Instant::now();
+                self.failures.failed(shard, now);
+                self.search.healthy_since = now;
+            }
             End::Lost => {}
         }
         let won = self.persistence.acquire_within(self.role.lock(shard), TAKE_BACK);
