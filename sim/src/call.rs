@@ -7,7 +7,7 @@ use std::time::Duration;
 use fastrand::Rng;
 use lockattr::LockError;
 
-use crate::scenario::{LONGEST_TTL, Scenario, Topology, ms};
+use crate::scenario::{Fault, LONGEST_TTL, Scenario, Topology, ms};
 
 /// A lease or a handle this long shows a release that was never made.
 const FOR_GOOD: Duration = ms(600_000);
@@ -270,6 +270,10 @@ impl Call {
     fn make_valid(&mut self, is_nested: bool, scenario: &Scenario) {
         self.keys.sort();
         self.keys.dedup();
+        if self.ttl == FOR_GOOD && scenario.faults.contains(&Fault::Failover) {
+            // A failover can undo the release of a call's failed attempt, and the call then waits behind that.
+            self.wait = self.wait.min(ms(3000));
+        }
         let is_supported = match self.kind {
             Kind::Write => true,
             Kind::Read => scenario.topology != Topology::Redisson,
