@@ -47,11 +47,16 @@ async fn a_quiet_client_is_served_beside_a_flood_and_patient_callers_always() {
 }
 
 /// Takes two of ten keys, at once or one inside the other. Gives when its body ended.
-async fn transfer(client: Client, is_nested: bool, wait: Duration) -> Option<Instant> {
+async fn transfer(
+    client: Client,
+    is_nested: bool,
+    work: Duration,
+    wait: Duration,
+) -> Option<Instant> {
     let first = fastrand::u8(..9);
     let keys = [first, fastrand::u8(first + 1..10)].map(|key| key.to_string());
     let body = async {
-        sleep(ms(20)).await;
+        sleep(work).await;
         Instant::now()
     };
     if !is_nested {
@@ -65,7 +70,10 @@ async fn transfer(client: Client, is_nested: bool, wait: Duration) -> Option<Ins
 async fn share_of_capacity(topology: Topology, is_nested: bool, load: f64, span: Duration) -> f64 {
     let deployment = Deployment::start(topology);
     let clients = [(); 3].map(|()| deployment.client(""));
-    let call = |wait| transfer(clients[fastrand::usize(..3)].clone(), is_nested, wait);
+    // In real time, ten times the capacity of a short body is more calls than a busy machine can make.
+    let (work, wait) =
+        if topology == Topology::Memory { (ms(20), ms(1000)) } else { (ms(80), ms(2000)) };
+    let call = |wait| transfer(clients[fastrand::usize(..3)].clone(), is_nested, work, wait);
     let end = Instant::now() + span;
     let caller = async |_| {
         let mut served = 0.0;
@@ -77,7 +85,7 @@ async fn share_of_capacity(topology: Topology, is_nested: bool, load: f64, span:
     let capacity: f64 = join_all((0..16).map(caller)).await.into_iter().sum();
 
     let (rate, start) = (capacity * load / span.as_secs_f64(), Instant::now());
-    let ends = offer(rate, span * 2, |_| call(ms(1000))).await.into_iter().flatten();
+    let ends = offer(rate, span * 2, |_| call(wait)).await.into_iter().flatten();
     ends.filter(|end| (span..span * 2).contains(&(*end - start))).count() as f64 / capacity
 }
 
@@ -97,7 +105,7 @@ async fn calls_on_two_keys_are_still_served_at_any_load() {
 #[tokio::test(flavor = "multi_thread")]
 async fn calls_on_two_keys_of_a_server_are_still_served_at_ten_times_the_capacity() {
     for is_nested in [false, true] {
-        let share = share_of_capacity(Topology::Single, is_nested, 10.0, ms(4000)).await;
+        let share = share_of_capacity(Topology::Single, is_nested, 10.0, ms(6000)).await;
         println!("nested {is_nested}: {share:.2}");
         // In real time both counts are samples. A collapse serves one call at a time, which is under 0.6.
         assert!(share >= 0.7, "nested {is_nested}: {share}");

@@ -3,7 +3,7 @@ use std::time::Duration;
 use futures_util::FutureExt;
 use futures_util::future::{join, join_all};
 use lockattr::{Client, ErrorKind, Lock, LockError, distributed_lock};
-use lockattr_tests::{has_waiters, in_full, kind, ms};
+use lockattr_tests::{has_waiters, in_full, ms};
 use tokio::sync::Barrier;
 
 use crate::Pair;
@@ -141,15 +141,14 @@ pub async fn a_queued_writer_holds_up_a_reader(Pair { a, b }: Pair) {
 pub async fn edges_that_never_meet_are_no_deadlock(Pair { a, b }: Pair) {
     let (turn, start) = (tokio::sync::Mutex::new(()), Barrier::new(2));
     let alternate = async |client: &Client, own, other| {
+        // In a cluster the other key needs a connection of its own, which could use up a wait.
+        client.inspect(other).await.unwrap();
         let body = async {
             start.wait().await;
             for _ in 0..4 {
                 let _turn = turn.lock().await;
-                let outcome = client.lock(other).wait(ms(450)).run(async {}).await;
-                assert!(
-                    outcome.as_ref().is_err_and(|error| error.cycle().is_none())
-                        && kind(outcome) == ErrorKind::Busy
-                );
+                let error = client.lock(other).wait(ms(450)).run(async {}).await.unwrap_err();
+                assert_eq!((error.kind(), error.cycle()), (ErrorKind::Busy, None), "{error}");
             }
             start.wait().await;
         };

@@ -28,8 +28,9 @@ pub async fn opposite_orders(Pair { a, b }: Pair) {
 
 pub async fn all_or_none(Pair { a, b }: Pair) {
     let held = b.lock("y").acquire().await.unwrap();
-    let error = a.lock_all(["z", "y", "x"]).wait(ms(400)).acquire().await.unwrap_err();
-    assert_eq!((error.kind(), error.key()), (ErrorKind::Busy, Some("y")));
+    // The wait also covers its first connections.
+    let error = a.lock_all(["z", "y", "x"]).wait(ms(2000)).acquire().await.unwrap_err();
+    assert_eq!((error.kind(), error.key()), (ErrorKind::Busy, Some("y")), "{error}");
     eventually!("the first key is given back", is_free(&b, "x").await);
     held.release().await.unwrap();
 }

@@ -10,6 +10,9 @@ use tokio::task::JoinHandle;
 
 use crate::{Pair, hand_over_often};
 
+/// An age leaves out the time that its request takes, so closer arrivals can change places.
+const APART: Duration = ms(100);
+
 #[derive(Clone, Default)]
 struct Log(Arc<Mutex<Vec<usize>>>);
 
@@ -36,8 +39,7 @@ pub async fn arrival_order(Pair { a, b }: Pair) {
     for number in 0..12 {
         tasks.push(log.spawn([&a, &b, &b][number % 3].lock("k"), number));
         has_waiters(&a, "k", number + 1).await;
-        // An age leaves out the time that its request takes, so closer arrivals can change places.
-        tokio::time::sleep(ms(100)).await;
+        tokio::time::sleep(APART).await;
     }
     guard.release().await.unwrap();
     try_join_all(tasks).await.unwrap();
@@ -54,6 +56,7 @@ pub async fn a_call_that_pauses_before_it_queues_costs_nobody_a_turn(Pair { a, b
     for (number, client) in [&a, &b].into_iter().enumerate() {
         tasks.push(log.spawn(client.lock("k"), number));
         has_waiters(&b, "k", early + number + 1).await;
+        tokio::time::sleep(APART).await;
     }
     tokio::try_join!(paused, guard.run(has_waiters(&b, "k", 3))).unwrap();
     try_join_all(tasks).await.unwrap();

@@ -12,7 +12,8 @@ use crate::{renews, url_of};
 #[tokio::test(flavor = "multi_thread")]
 async fn two_connections_serve_any_number_of_locks_and_waiters() {
     let server = Postgres::start();
-    let client = server.client();
+    // The release wakes a thousand waiters, which takes a busy machine over a second.
+    let client = Client::builder(server.url()).io_timeout(ms(10_000)).build().unwrap();
     let keys = || (0..1000).map(|key| key.to_string());
     let held = client.lock_all(keys()).wait_forever().acquire().await.unwrap();
     let waiters =
