@@ -7,7 +7,7 @@
 //! A bid counts as having waited for as long as its member has been healthy. So it goes ahead of the tickets
 //! that a member in a crash loop leaves behind, each of which would keep a free shard idle until it ends.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::future::pending;
 use std::time::Duration;
 
@@ -55,14 +55,14 @@ pub(super) struct Need {
     pub(super) room: usize,
     /// The member asks others for their shards only if fewer than this many have no worker.
     pub(super) wants: usize,
+    /// Its bids count as having arrived then.
+    pub(super) healthy_since: Instant,
 }
 
 pub(super) struct Search<'a> {
     role: &'a Role,
     persistence: &'a Persistence,
     count: u32,
-    /// When the member started, or when its work last failed.
-    pub(super) healthy_since: Instant,
     survey: Fuse<BoxFuture<'a, Result<Holders>>>,
     bids: FuturesUnordered<Abortable<Bid<'a>>>,
     /// The shards that it has bids for.
@@ -83,7 +83,6 @@ impl<'a> Search<'a> {
             role,
             persistence,
             count,
-            healthy_since: Instant::now(),
             survey: Fuse::terminated(),
             bids: FuturesUnordered::new(),
             standing: BTreeMap::new(),
@@ -96,8 +95,7 @@ impl<'a> Search<'a> {
     }
 
     pub(super) fn stop(&mut self) {
-        let idle = Self::new(self.role, self.persistence, self.count);
-        *self = Self { healthy_since: self.healthy_since, ..idle };
+        *self = Self::new(self.role, self.persistence, self.count);
     }
 
     pub(super) fn is_idle(&self) -> bool {
@@ -129,7 +127,13 @@ impl<'a> Search<'a> {
         self.is_asking = !candidates.surplus.is_empty();
         // It asks for all the shards of two members that leave.
         let most = FEW_BIDS.max((shares.own + 1) * 2 + shares.others.len());
-        self.queue_for(candidates.choose(most, need.room));
+        // A bid for a shard that this member is giving up must not pass the member that asked for it.
+        let leaving =
+            holders.iter().filter(|(_, holder)| holder.as_ref() == Some(&shares.own_client));
+        let leaving: BTreeSet<_> = leaving.map(|(shard, _)| *shard).collect();
+        let arrival =
+            |shard| if leaving.contains(&shard) { Instant::now() } else { need.healthy_since };
+        self.queue_for(candidates.choose(most, need.room), arrival);
         let longest = LONGEST_PAUSE.max(PAUSE_FOR_EACH * self.count);
         self.next_survey = Some(Instant::now() + doubled(FIRST_PAUSE, self.rounds, longest));
         self.rounds = self.rounds.saturating_add(1);
@@ -139,11 +143,11 @@ impl<'a> Search<'a> {
 
     /// A bid ends only when two surveys in a row leave it out. A released shard is granted for a moment to queued members
     /// that have just reached their quota, and a survey can mistake one of those for its worker.
-    fn queue_for(&mut self, chosen: Vec<u32>) {
+    fn queue_for(&mut self, chosen: Vec<u32>, arrival: impl Fn(u32) -> Instant) {
         let mut former = std::mem::take(&mut self.standing);
         for &shard in &chosen {
             let handle = former.remove(&shard).unwrap_or_else(|| {
-                let lock = self.role.lock(shard).arrived_at(self.healthy_since);
+                let lock = self.role.lock(shard).arrived_at(arrival(shard));
                 let won = self.persistence.acquire(lock);
                 let (bid, handle) = abortable(won.map_ok(move |guard| (shard, guard)).boxed());
                 self.bids.push(bid);
@@ -283,7 +287,8 @@ mod tests {
     async fn a_bid_outlasts_one_survey_that_shows_its_shard_with_a_member() {
         let other = Other { client: "member".into(), keeps: 1, has_failures: false };
         let shares = Shares { own: 1, own_client: "own".into(), others: vec![other] };
-        let (need, mut is_won) = (Need { room: 1, wants: 1 }, Vec::new());
+        let (need, mut is_won) =
+            (Need { room: 1, wants: 1, healthy_since: Instant::now() }, Vec::new());
         for surveys in [&["leaver", "member"][..], &["leaver", "member", "member"]] {
             let (client, persistence) = (Client::in_memory(), Persistence::default());
             let role = client.shards("k", 1);
@@ -300,21 +305,19 @@ mod tests {
     }
 
     #[tokio::test(start_paused = true)]
-    async fn a_bid_passes_those_who_have_queued_since_its_member_became_healthy() {
+    async fn a_bid_passes_later_comers_unless_its_member_is_giving_the_shard_up() {
+        let shares = Shares { own: 1, own_client: "own".into(), others: Vec::new() };
         let mut is_won = Vec::new();
-        for has_failed in [false, true] {
+        for holder in ["dead", "own"] {
             let (client, persistence) = (Client::in_memory(), Persistence::default());
             let role = client.shards("k", 1);
             let held = client.lock("k:0").acquire().await.unwrap();
-            let mut search = Search::new(&role, &persistence, 1);
+            let need = Need { room: 1, wants: 1, healthy_since: Instant::now() };
             sleep(ms(10)).await;
             let _rival = tokio::spawn(client.lock("k:0").acquire());
             sleep(ms(10)).await;
-            if has_failed {
-                search.healthy_since = Instant::now();
-            }
-            search.stop();
-            search.bid(&vec![(0, None)], &Shares::default(), Need { room: 1, wants: 1 });
+            let mut search = Search::new(&role, &persistence, 1);
+            search.bid(&vec![(0, Some(holder.into()))], &shares, need);
             assert!(matches!(search.next().await, Ok(Event::Due)));
             held.release().await.unwrap();
             is_won.push(matches!(timeout(ms(50), search.next()).await, Ok(Ok(Event::Won(0, _)))));
@@ -328,7 +331,7 @@ mod tests {
         let shares = Shares { own: 0, own_client: "own".into(), others: vec![other] };
         let (role, persistence) = (Client::in_memory().shards("k", 1), Persistence::default());
         let mut search = Search::new(&role, &persistence, 1);
-        let need = Need { room: 1, wants: 0 };
+        let need = Need { room: 1, wants: 0, healthy_since: Instant::now() };
         let survey = |holder: &str| search.bid(&vec![(0, Some(holder.into()))], &shares, need);
         assert_eq!(["dead", "member", "member"].map(survey), [true, true, false]);
     }

@@ -1,6 +1,6 @@
 //! One member's life: it keeps as many shards as its quota, until it stops.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::convert::Infallible;
 use std::time::Duration;
 
@@ -51,13 +51,12 @@ struct Member<'a> {
     role: &'a Role,
     persistence: &'a Persistence,
     work: &'a Work,
+    started: Instant,
     view: View,
     /// A member has died, and some of its shards may still lack a worker.
     is_covering: bool,
     /// The shards that count towards its quota. One whose work has ended has `None` while it is being taken back.
     own: BTreeMap<u32, Option<Running>>,
-    /// The shards that it has given up and still works on. A bid for one would pass the member that asked for it.
-    leaving: BTreeSet<u32>,
     /// All work, whether or not it has been asked to leave.
     running: FuturesUnordered<BoxFuture<'static, (u32, Option<End>)>>,
     taking_back: FuturesUnordered<BoxFuture<'a, (u32, Result<Option<Guard>>)>>,
@@ -76,10 +75,10 @@ impl<'a> Member<'a> {
             role,
             persistence,
             work,
+            started: Instant::now(),
             view: View::default(),
             is_covering: false,
             own: BTreeMap::new(),
-            leaving: BTreeSet::new(),
             running: FuturesUnordered::new(),
             taking_back: FuturesUnordered::new(),
             search: Search::new(role, persistence, count),
@@ -97,7 +96,7 @@ impl<'a> Member<'a> {
                 self.is_covering = false;
                 self.search.stop();
             } else if self.search.is_idle() {
-                self.survey();
+                self.search.survey(|shard| self.own.contains_key(&shard));
             }
             let (failed, is_asking) = (self.failures.shards().len(), self.search.is_asking);
             card.send_if_modified(|card| {
@@ -109,10 +108,7 @@ impl<'a> Member<'a> {
                     let view = views.borrow().clone();
                     self.follow(view);
                 }
-                Some((shard, end)) = self.running.next() => {
-                    self.leaving.remove(&shard);
-                    end.into_iter().for_each(|end| self.ended(shard, end));
-                }
+                Some((shard, end)) = self.running.next() => end.into_iter().for_each(|end| self.ended(shard, end)),
                 Some((shard, guard)) = self.taking_back.next() => {
                     // It may have been given up meanwhile, or won again by a search.
                     let is_wanted = matches!(self.own.get(&shard), Some(None));
@@ -124,7 +120,7 @@ impl<'a> Member<'a> {
                 }
                 event = self.search.next() => match event? {
                     Event::Won(shard, guard) => self.start(shard, guard)?,
-                    Event::Due => self.survey(),
+                    Event::Due => self.search.survey(|shard| self.own.contains_key(&shard)),
                     Event::Surveyed(mut holders) => {
                         holders.retain(|(shard, _)| !self.own.contains_key(shard));
                         self.is_covering &= self.search.bid(&holders, &self.view.shares, self.need());
@@ -132,10 +128,6 @@ impl<'a> Member<'a> {
                 },
             }
         }
-    }
-
-    fn survey(&mut self) {
-        self.search.survey(|shard| self.own.contains_key(&shard) || self.leaving.contains(&shard));
     }
 
     fn room(&self) -> usize {
@@ -146,7 +138,15 @@ impl<'a> Member<'a> {
     fn need(&self) -> Need {
         let passed_on = self.failures.shards().iter().filter(|shard| !self.own.contains_key(shard));
         let wants = self.view.shares.own.saturating_sub(self.own.len() + passed_on.count());
-        Need { room: self.room(), wants }
+        Need { room: self.room(), wants, healthy_since: self.healthy_since() }
+    }
+
+    /// Once some work has failed here, only work that still runs shows that this member is healthy.
+    fn healthy_since(&self) -> Instant {
+        if self.failures.shards().is_empty() {
+            return self.started;
+        }
+        self.own.values().flatten().map(|running| running.began).min().unwrap_or_else(Instant::now)
     }
 
     fn follow(&mut self, view: View) {
@@ -166,13 +166,10 @@ impl<'a> Member<'a> {
         }
         self.view = view;
         while self.view.keep.is_some_and(|keep| self.own.len() > keep)
-            && let Some((shard, running)) = self.own.pop_last()
+            && let Some((_, running)) = self.own.pop_last()
         {
             env::reached!("a shard is wanted elsewhere");
-            if let Some(running) = running {
-                running.leave.ask();
-                self.leaving.insert(shard);
-            }
+            running.into_iter().for_each(|running| running.leave.ask());
         }
     }
 
@@ -188,11 +185,7 @@ impl<'a> Member<'a> {
         let Some(running) = self.own.get_mut(&shard).and_then(Option::take) else { return };
         match end {
             End::Finished => self.failures.succeeded(shard, running.began),
-            End::Failed => {
-                let now = Instant::now();
-                self.failures.failed(shard, now);
-                self.search.healthy_since = now;
-            }
+            End::Failed => self.failures.failed(shard, Instant::now()),
             End::Lost => {}
         }
         let won = self.persistence.acquire_within(self.role.lock(shard), TAKE_BACK);
@@ -208,5 +201,33 @@ impl<'a> Member<'a> {
         }
         own.into_values().flatten().for_each(|running| running.leave.ask());
         running.count().await;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::future::pending;
+    use std::sync::Arc;
+
+    use lockattr_tests::ms;
+
+    use super::*;
+    use crate::api::Client;
+
+    #[tokio::test(start_paused = true)]
+    async fn after_a_failure_a_member_is_healthy_for_as_long_as_its_oldest_work_has_run() {
+        let (role, persistence) = (Client::in_memory().shards("k", 3), Persistence::default());
+        let work = Work { start: Arc::new(|_| pending().boxed()), name: "", leave_within: None };
+        let mut member = Member::new(&role, &persistence, 3, &work);
+        let healthy_for = |member: &Member| member.need().healthy_since.elapsed();
+        sleep(ms(100)).await;
+        assert_eq!(healthy_for(&member), ms(100));
+        member.failures.failed(2, Instant::now());
+        assert_eq!(healthy_for(&member), ms(0));
+        for shard in [1, 0] {
+            member.start(shard, role.lock(shard).acquire().await.unwrap()).unwrap();
+            sleep(ms(10)).await;
+        }
+        assert_eq!(healthy_for(&member), ms(20));
     }
 }
