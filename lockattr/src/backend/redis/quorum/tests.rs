@@ -67,3 +67,17 @@ async fn a_confirmation_that_a_spread_leaves_undecided_keeps_no_grant() {
     assert_eq!(confirmation.await.err().map(|error| error.kind()), Some(ErrorKind::Unavailable));
     eventually!("the ask is undone", scene.servers[..2].iter().all(|it| it.get("k").is_none()));
 }
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_refusal_that_overtook_an_ask_counts_only_if_that_ask_stays_unanswered() {
+    let scene = Scene::new().await;
+    let Holding { key, token, .. } = &scene.holding;
+    let renew = || scene.quorum.renew(&scene.holding, TERMS.ttl, None);
+    let ask = Receipt::default();
+    scene.quorum.tracker.spread(key, token, 1, |_| ask.clone());
+    assert!(!renew().await.unwrap());
+    let crossed = renew();
+    ask.answer();
+    assert_eq!(crossed.await.unwrap_err().kind(), ErrorKind::Unavailable);
+    assert!(!renew().await.unwrap());
+}

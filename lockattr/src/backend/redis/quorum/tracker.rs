@@ -31,6 +31,12 @@ struct Requests {
     spreads: Spreads,
 }
 
+impl Requests {
+    fn open_asks(&self) -> impl Iterator<Item = &(usize, Receipt)> {
+        self.asks.iter().filter(|(_, receipt)| receipt.may_still_arrive())
+    }
+}
+
 /// How often each server has been asked for the token since the grant.
 type Spreads = BTreeMap<usize, u64>;
 
@@ -40,6 +46,8 @@ pub(super) struct Watch {
     id: (Key, u64),
     /// The counts when the vote began.
     spreads: Spreads,
+    /// The asks that were on their way then, each with its server.
+    open_asks: Vec<(usize, Receipt)>,
 }
 
 /// A token on its way in or out. Dropping it sends the cleaners wherever it may still be.
@@ -90,8 +98,7 @@ impl Tracker {
         keep: Duration,
     ) -> Option<Tracked> {
         let requests = locked(&self.held).remove(&(key.clone(), token.serial))?;
-        let open = requests.asks.iter().filter(|(_, receipt)| receipt.may_still_arrive());
-        let doubted = open.map(|(server, _)| *server).collect();
+        let doubted = requests.open_asks().map(|(server, _)| *server).collect();
         let keep_until = (!keep.is_zero()).then(|| Instant::now() + keep);
         Some(Tracked {
             tracker: self.clone(),
@@ -134,7 +141,9 @@ impl Tracker {
     /// Starts a watch. The vote's requests must be sent afterwards.
     pub(super) fn watch(self: &Arc<Self>, key: &Key, token: &Token) -> Watch {
         let id = (key.clone(), token.serial);
-        Watch { tracker: self.clone(), spreads: self.spreads(&id), id }
+        let so_far = |it: &Requests| (it.spreads.clone(), it.open_asks().cloned().collect());
+        let (spreads, open_asks) = locked(&self.held).get(&id).map(so_far).unwrap_or_default();
+        Watch { tracker: self.clone(), id, spreads, open_asks }
     }
 
     fn spreads(&self, id: &(Key, u64)) -> Spreads {
@@ -143,15 +152,20 @@ impl Tracker {
 }
 
 impl Watch {
-    /// `None` while neither side has won. A server to which the token has spread during the vote may have it
-    /// by now, so its no does not count.
+    /// `None` while neither side has won. A server that an ask has crossed during the vote may have the token
+    /// by now, so its no does not count. An older ask counts only once it is answered, or one that was lost
+    /// would hide that server's no for good.
     pub(super) fn outcome<T>(&self, votes: &Votes<T>, is_yes: impl Fn(&T) -> bool) -> Option<bool> {
         if votes.outcome(&is_yes)? {
             return Some(true);
         }
         let spreads = self.tracker.spreads(&self.id);
         let has_spread_to = |server| spreads.get(&server) > self.spreads.get(&server);
-        let noes = votes.noes(is_yes).filter(|server| !has_spread_to(*server));
+        let has_arrived_at = |server| {
+            self.open_asks.iter().any(|(at, receipt)| *at == server && !receipt.may_still_arrive())
+        };
+        let noes =
+            votes.noes(is_yes).filter(|server| !has_spread_to(*server) && !has_arrived_at(*server));
         votes.is_veto(noes.count()).then_some(false)
     }
 }
