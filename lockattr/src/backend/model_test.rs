@@ -378,6 +378,34 @@ fn walk(mut machine: Box<dyn Machine>, seed: u64) -> usize {
     most_holders
 }
 
+/// A reader's ask that was slow on its way finds room beside the entry that its detach has left.
+fn resume_after_a_late_ask(machine: &mut dyn Machine) {
+    let terms = Terms { ttl: ms(9000), limit: Limit::READ, renewed: true };
+    let [detached, first, second] = [1, 2, 3]
+        .map(|serial| Token::from_text(&format!("lockattr2:{}:{serial},5:1:h:f", CLIENTS[0])));
+    let ask = Batch::one_try(&detached, terms);
+    machine.set_clock(10_000);
+    assert_eq!(machine.exchange(0, &ask).answers, [Answer::Granted]);
+    assert!(machine.release(&detached, 9000));
+    machine.exchange(0, &ask);
+    assert!(machine.transfer(&detached, &first, terms));
+    assert!(!machine.transfer(&detached, &second, terms));
+    assert!(machine.release(&first, 0) && !machine.is_stored());
+}
+
+#[test]
+fn the_script_gives_a_handle_once_although_its_token_has_asked_again() {
+    resume_after_a_late_ask(&mut Lua::new(&lockattr_tests::Server::start(), "key", false));
+}
+
+#[cfg(feature = "postgres")]
+#[test]
+fn the_sql_gives_a_handle_once_although_its_token_has_asked_again() {
+    let server = lockattr_tests::Postgres::start();
+    Sql::install(&server);
+    resume_after_a_late_ask(&mut Sql::new(&server, "key"));
+}
+
 #[test]
 fn the_script_keeps_the_rules() {
     let server = lockattr_tests::Server::start();
