@@ -55,6 +55,8 @@ pub struct Server {
     started: Duration,
     /// It works on one request at a time, and has work until then.
     busy_until: Duration,
+    /// When it last had nothing to do.
+    last_idle: Duration,
     offset: u64,
     scripts: BTreeSet<Bytes>,
     /// By channel and connection.
@@ -107,6 +109,7 @@ impl Server {
             run_id: 0,
             started: Duration::ZERO,
             busy_until: Duration::ZERO,
+            last_idle: Duration::ZERO,
             offset: 0,
             scripts: BTreeSet::new(),
             subscribers: BTreeMap::new(),
@@ -121,6 +124,10 @@ impl Server {
 
     pub fn now(&self) -> i64 {
         self.micros() / 1000
+    }
+
+    pub fn has_had_work_since(&self, start: Duration) -> bool {
+        self.last_idle <= start && self.elapsed <= self.busy_until
     }
 
     fn is_busy(&self) -> bool {
@@ -205,8 +212,10 @@ impl Server {
         let reply = self.dispatch(words);
         let read = if let Reply::Bulk(bytes) = &reply { bytes.len() } else { 0 };
         let bytes = read + words.iter().map(Vec::len).sum::<usize>();
-        self.busy_until =
-            self.busy_until.max(self.elapsed) + COMMAND_COST + BYTE_COST * bytes as u32;
+        if self.busy_until < self.elapsed {
+            (self.last_idle, self.busy_until) = (self.elapsed, self.elapsed);
+        }
+        self.busy_until += COMMAND_COST + BYTE_COST * bytes as u32;
         reply
     }
 

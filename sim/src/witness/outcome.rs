@@ -8,6 +8,7 @@ use simulated_system::reached;
 use super::Witness;
 use crate::call::Failure;
 use crate::scenario::{Fault, RECOVERED, SALE, STALL, STEADY, Topology, ms};
+use crate::server::Shared;
 
 impl Witness {
     /// A retry is safe only if no body of the call tree has started.
@@ -84,7 +85,10 @@ impl Witness {
                 let has_replicas =
                     scenario.topology == Topology::Sentinel || scenario.has_replica();
                 let trips = if has_replicas { 8 } else { 4 };
-                let shortest = (scenario.latency + ms(1)) * 2 * trips;
+                // At a server that never gets a break, each trip also waits behind the other clients' requests.
+                let is_saturated = |server: &Shared| server.borrow().has_had_work_since(self.began);
+                let queueing = ms(if self.world.servers.iter().any(is_saturated) { 8 } else { 0 });
+                let shortest = ((scenario.latency + ms(1)) * 2 + queueing) * trips;
                 let had_no_time = !self.call.wait.is_zero() && self.time_for_io() <= shortest;
                 !has_entered && (self.may_have_met_a_fault() || overslept || had_no_time)
             }
