@@ -12,9 +12,10 @@
 //! 3. `search`: a member that is short finds the shards that are free or about to be, and queues for them.
 //!    After a death it counts on no newcomer for that, since those may be dead already.
 //! 4. `shards`: a member over its quota asks some work to leave, but only while another is alive and asking.
-//! 5. `failures`: a member whose work fails passes that much of its quota to the others, and tries again later.
+//! 5. `failures`: healthier members add a member's failed shards to their quotas. That member still takes free
+//!    shards, but asks for no other until its next test.
 //!
-//! While the members are steady, none of them looks at another's shard.
+//! While the members are steady and no work fails, none of them looks at another's shard.
 
 mod campaign;
 mod duty;

@@ -24,7 +24,7 @@ use crate::env;
 use crate::types::error::Result;
 use crate::types::time::{doubled, timeout_at};
 
-/// The pause between surveys doubles from the first to the second, or to the third for each shard if that is longer.
+/// The pause between surveys doubles up to `LONGEST_PAUSE`, or to `PAUSE_FOR_EACH` times the count of shards if that is longer.
 const FIRST_PAUSE: Duration = Duration::from_millis(200);
 const LONGEST_PAUSE: Duration = Duration::from_secs(2);
 const PAUSE_FOR_EACH: Duration = Duration::from_millis(1);
@@ -53,7 +53,7 @@ pub(super) enum Event {
 pub(super) struct Need {
     /// The member would take this many.
     pub(super) room: usize,
-    /// The member asks others for their shards only if fewer than this many have no worker.
+    /// How many it lacks, not counting those that failed here. It asks other members only if free and orphaned shards are fewer.
     pub(super) wants: usize,
     /// Its bids count as having arrived then.
     pub(super) healthy_since: Instant,
@@ -116,7 +116,7 @@ impl<'a> Search<'a> {
         self.next_survey = None;
     }
 
-    /// Replaces its bids. False if neither this survey nor the last has shown a shard without a worker.
+    /// Updates its bids. True if this survey or the last has shown a free or orphaned shard.
     pub(super) fn bid(&mut self, holders: &Holders, shares: &Shares, need: Need) -> bool {
         let has_bid = |shard| self.standing.contains_key(&shard);
         let mut candidates = Candidates::among(holders, shares, has_bid);
@@ -125,7 +125,7 @@ impl<'a> Search<'a> {
             candidates.surplus.clear();
         }
         self.is_asking = !candidates.surplus.is_empty();
-        // It asks for all the shards of two members that leave.
+        // That is enough for all the shards of two members that leave together.
         let most = FEW_BIDS.max((shares.own + 1) * 2 + shares.others.len());
         // A bid for a shard that this member is giving up must not pass the member that asked for it.
         let leaving =
@@ -191,7 +191,7 @@ async fn holders_of(role: &Role, shards: Vec<u32>) -> Result<Holders> {
 /// The shards worth queueing for, likeliest first. Among equals, those that have a bid keep it, and the rest come in a random order.
 struct Candidates {
     free: Vec<u32>,
-    /// Their holder is no member: the dead, the leaving, and programs that take one by hand.
+    /// No other member holds them: one that has died or is leaving does, or another program, or this member as it gives them up.
     orphaned: Vec<u32>,
     /// Those that a member has beyond what it will keep.
     surplus: Vec<u32>,

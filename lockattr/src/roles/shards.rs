@@ -22,7 +22,7 @@ use crate::call::MAX_KEYS;
 use crate::env;
 use crate::types::error::{LockError, Result};
 
-/// How long a member waits to take back a shard whose work has ended. It outlasts that work's lock delay.
+/// For how long a member queues for a shard whose work has ended, before it gives that up. It outlasts the work's lock delay.
 const TAKE_BACK: Duration = Duration::from_millis(1200);
 
 pub(super) async fn run(role: &Role, count: u32, stop: Stop<'_>, work: &Work) -> Result<()> {
@@ -192,7 +192,7 @@ impl<'a> Member<'a> {
         self.taking_back.push(won.map(move |guard| (shard, guard)).boxed());
     }
 
-    /// The work goes on for `notice`, until the others have seen this member go and have queued for its shards.
+    /// The work goes on for `notice`, so that the others have time to see this member go and to queue for its shards.
     async fn hand_over(self, notice: Duration) {
         let Self { view, own, running, taking_back, search, .. } = self;
         drop((taking_back, search));
