@@ -126,11 +126,13 @@ impl Run<'_> {
 
         self.enter(Phase::Ending, Duration::ZERO);
         // Each process keeps its main task.
-        let is_empty = |_: &Self| {
-            processes().iter().all(|(process, _)| simulated_system::tasks_of(*process) == 1)
-        };
+        let tasks =
+            || processes().into_iter().map(|(process, _)| simulated_system::tasks_of(process));
+        let is_empty = |_: &Self| tasks().all(|tasks| tasks.len() == 1);
         let has_ended = self.step_until(REPEATING.max(world.silence_left()), is_empty);
-        world.check(has_ended, || "a client that was dropped still has tasks".into());
+        world.check(has_ended, || {
+            format!("a client that was dropped still has tasks: {:?}", Vec::from_iter(tasks()))
+        });
     }
 }
 

@@ -11,8 +11,9 @@ use crate::scenario::{Fault, Scenario, Topology, ms};
 use crate::server::postgres::Database;
 use crate::server::{Server, Shared, View};
 
-/// The longest that the renewal of a long lease waits on a silent connection, with the timeout that ends it.
-const SLOWEST_RENEWAL: Duration = ms(31_000);
+/// The longest that the renewal of a long lease waits on a silent connection is 30 s. It can be sent there
+/// until one timeout has shown the silence, and another timeout ends it.
+const SLOWEST_RENEWAL: Duration = ms(32_000);
 
 #[derive(Clone, Copy, PartialEq, PartialOrd, Debug)]
 pub enum Phase {

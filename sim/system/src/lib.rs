@@ -20,7 +20,8 @@ pub const HAS_THREADS: bool = false;
 
 #[derive(Default)]
 struct Process {
-    tasks: usize,
+    /// How many there are of each type of future.
+    tasks: BTreeMap<&'static str, usize>,
     /// While it is paused, the tasks that were woken.
     paused: Option<Vec<Waker>>,
 }
@@ -68,22 +69,25 @@ pub fn set_paused(process: usize, is_paused: bool) {
     woken.into_iter().flatten().for_each(Waker::wake);
 }
 
-pub fn tasks_of(process: usize) -> usize {
-    PROCESSES.with_borrow(|processes| processes[process].tasks)
+/// The name of each task's type.
+pub fn tasks_of(process: usize) -> Vec<&'static str> {
+    let each = |(name, count): (&&'static str, &usize)| std::iter::repeat_n(*name, *count);
+    PROCESSES.with_borrow(|processes| processes[process].tasks.iter().flat_map(each).collect())
 }
 
 /// Makes `task` one of a process's.
 pub fn within<F: Future>(runtime: RuntimeId, task: F) -> impl Future<Output = F::Output> {
-    struct Counted(usize);
+    struct Counted(usize, &'static str);
     impl Drop for Counted {
         fn drop(&mut self) {
-            PROCESSES.with_borrow_mut(|processes| processes[self.0].tasks -= 1);
+            PROCESSES.with_borrow_mut(|all| *all[self.0].tasks.entry(self.1).or_default() -= 1);
         }
     }
-    PROCESSES.with_borrow_mut(|processes| processes[runtime.0].tasks += 1);
-    let (counted, mut task) = (Counted(runtime.0), Box::pin(task));
+    let name = std::any::type_name::<F>();
+    PROCESSES.with_borrow_mut(|all| *all[runtime.0].tasks.entry(name).or_default() += 1);
+    let (counted, mut task) = (Counted(runtime.0, name), Box::pin(task));
     poll_fn(move |cx| {
-        let Counted(process) = &counted;
+        let Counted(process, _) = &counted;
         let hold_back = |all: &mut Vec<Process>| {
             all[*process].paused.as_mut().map(|woken| woken.push(cx.waker().clone()))
         };
