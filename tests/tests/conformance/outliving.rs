@@ -73,21 +73,26 @@ pub async fn a_thread_retains_the_lock(Pair { a, b }: Pair) {
         client: &Client,
         started: oneshot::Sender<()>,
         go_on: oneshot::Receiver<()>,
+        done: oneshot::Sender<()>,
     ) -> Result<(), LockError> {
         let retained = lock.retain();
         started.send(()).unwrap();
         std::thread::spawn(move || {
             go_on.blocking_recv().unwrap();
             drop(retained);
+            done.send(()).unwrap();
         });
         pending().await
     }
     let ((started, has_started), (go_on, goes_on)) = (oneshot::channel(), oneshot::channel());
-    abandon(export(&a, started, goes_on), has_started).await;
+    let (done, is_done) = oneshot::channel();
+    abandon(export(&a, started, goes_on, done), has_started).await;
     outlast(&b, ms(1200)).await;
     assert!(!is_free(&b, "k").await);
     go_on.send(()).unwrap();
-    tokio::task::spawn_blocking(move || b.lock("k").run_blocking(|| ())).await.unwrap().unwrap();
+    // A blocking task keeps a paused clock from running ahead of the thread.
+    tokio::task::spawn_blocking(|| is_done.blocking_recv()).await.unwrap().unwrap();
+    b.lock("k").run(async {}).await.unwrap();
 }
 
 #[distributed_lock(key = "k", client = client, max_hold = max_hold, guard = lock)]
