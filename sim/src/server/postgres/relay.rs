@@ -50,6 +50,22 @@ fn request_length(input: &[u8], is_first: bool) -> Option<usize> {
     }
 }
 
+/// The next request, or a whole transaction once all of it has come. One that stayed open could block
+/// another client's statement, and with that the simulation.
+fn take_requests(input: &mut Vec<u8>, is_first: bool) -> Option<Vec<Vec<u8>>> {
+    let (mut requests, mut rest) = (Vec::new(), &input[..]);
+    let mut is_open = false;
+    while requests.is_empty() || is_open {
+        let request;
+        (request, rest) = rest.split_at(request_length(rest, is_first)?);
+        is_open |= request[5..].starts_with(b"BEGIN");
+        is_open &= !request.ends_with(b"COMMIT\0");
+        requests.push(request.to_vec());
+    }
+    *input = rest.to_vec();
+    Some(requests)
+}
+
 async fn serve(server: &Shared, mut stream: TcpStream, id: u64) -> io::Result<()> {
     let (outbox, mut replies) = unbounded_channel();
     let relay = Relay { server, id, outbox };
@@ -62,15 +78,14 @@ async fn serve(server: &Shared, mut stream: TcpStream, id: u64) -> io::Result<()
             Some(notification) = replies.recv() => output = notification,
             length = stream.read_buf(&mut input) => if length? == 0 { return Ok(()) },
         }
-        while let Some(length) = request_length(&input, is_first) {
-            let request: Vec<u8> = input.drain(..length).collect();
+        while let Some(requests) = take_requests(&mut input, is_first) {
             while server.borrow().is_busy() {
                 sleep(TICK).await;
             }
-            match request[0] {
-                _ if std::mem::take(&mut is_first) => relay.open(&request),
+            match requests[0][0] {
+                _ if std::mem::take(&mut is_first) => relay.open(&requests[0]),
                 b'X' => return Ok(()),
-                _ => relay.run(&request),
+                _ => relay.run(&requests),
             }
             // A lost reply ends the connection: with a close, or in silence.
             let server = &mut *server.borrow_mut();
@@ -108,7 +123,7 @@ impl Relay<'_> {
         drop(self.outbox.send(replies.concat()));
     }
 
-    fn run(&self, request: &[u8]) {
+    fn run(&self, requests: &[Vec<u8>]) {
         let server = &mut *self.server.borrow_mut();
         let clock = server.micros();
         server.busy_until =
@@ -125,7 +140,11 @@ impl Relay<'_> {
                 drop(outbox.send(reply));
             }
         };
-        for reply in own.session.send(request, clock) {
+        let replies: Vec<_> =
+            requests.iter().flat_map(|request| own.session.send(request, clock)).collect();
+        let status = replies.last().map(|ready| ready[5]);
+        assert_eq!(status, Some(b'I'), "a client leaves no transaction open");
+        for reply in replies {
             match reply[0] {
                 b'N' if fields(&reply).contains(NOTIFIED) => {
                     has_notified = true;
@@ -134,7 +153,6 @@ impl Relay<'_> {
                 b'E' if is_blocked && fields(&reply).contains(LOCK_NOT_AVAILABLE) => {}
                 b'E' => *script_error = Some(fields(&reply)),
                 b'C' => own.listens |= reply[5..].starts_with(b"LISTEN"),
-                b'Z' => assert_eq!(reply[5], b'I', "a client leaves no transaction open"),
                 _ => {}
             }
             pass_on(&own.outbox, reply);
