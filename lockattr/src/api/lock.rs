@@ -168,7 +168,7 @@ impl Lock {
         Self { options: Options { label, ..self.options }, ..self }
     }
 
-    /// The call goes ahead of those who have come since then.
+    /// The call goes ahead of callers who came after `arrived`.
     pub(crate) fn arrived_at(mut self, arrived: tokio::time::Instant) -> Self {
         self.options.arrived = Some(arrived);
         self

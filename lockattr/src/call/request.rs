@@ -41,7 +41,7 @@ pub(crate) struct Options {
     pub(crate) reentrant: Option<bool>,
     pub(crate) permits: Option<u32>,
     pub(crate) segments: Option<Vec<u32>>,
-    /// It counts as having arrived then, and not when it is made.
+    /// When the call counts as having arrived, if that is before it is made.
     pub(crate) arrived: Option<Instant>,
     /// Its `ttl` and `limit` are filled in last.
     pub(crate) policy: Policy,

@@ -53,9 +53,9 @@ pub(super) enum Event {
 pub(super) struct Need {
     /// The member would take this many.
     pub(super) room: usize,
-    /// How many it lacks, not counting those that failed here. It asks other members only if free and orphaned shards are fewer.
+    /// How many shards the member lacks, not counting those that failed here. It asks other members only if free and orphaned shards are fewer.
     pub(super) wants: usize,
-    /// Its bids count as having arrived then.
+    /// The time at which the member's bids count as having arrived.
     pub(super) healthy_since: Instant,
 }
 
@@ -125,7 +125,7 @@ impl<'a> Search<'a> {
             candidates.surplus.clear();
         }
         self.is_asking = !candidates.surplus.is_empty();
-        // That is enough for all the shards of two members that leave together.
+        // So many bids cover all the shards of two members that leave together.
         let most = FEW_BIDS.max((shares.own + 1) * 2 + shares.others.len());
         // A bid for a shard that this member is giving up must not pass the member that asked for it.
         let leaving =
@@ -191,7 +191,7 @@ async fn holders_of(role: &Role, shards: Vec<u32>) -> Result<Holders> {
 /// The shards worth queueing for, likeliest first. Among equals, those that have a bid keep it, and the rest come in a random order.
 struct Candidates {
     free: Vec<u32>,
-    /// No other member holds them: one that has died or is leaving does, or another program, or this member as it gives them up.
+    /// Their holder is a member that has died or is leaving, another program, or this member as it gives them up.
     orphaned: Vec<u32>,
     /// Those that a member has beyond what it will keep.
     surplus: Vec<u32>,

@@ -158,7 +158,7 @@ BEGIN
       UPDATE lockattr.holders SET token = word[2], expiry = ends, since = NULL, remark = NULL WHERE id = l.id AND token = (
         SELECT min(token) FROM lockattr.holders WHERE id = l.id AND split_part(token, ',', 1) IN (split_part(kept, ',', 1), split_part(former, ',', 1)));
       is_done := FOUND;
-      -- A shared holder's late ask can have put it beside its kept entry, where a second transfer would find it.
+      -- A shared holder's late ask can have stored `former` beside its kept entry, where a second transfer would find it.
       DELETE FROM lockattr.holders WHERE id = l.id AND split_part(token, ',', 1) = split_part(former, ',', 1);
       IF FOUND THEN l := lockattr.sum_up(l); END IF;
     END IF;

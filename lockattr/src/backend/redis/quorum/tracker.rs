@@ -152,9 +152,9 @@ impl Tracker {
 }
 
 impl Watch {
-    /// `None` while neither side has won. A server that an ask has crossed during the vote may have the token
-    /// by now, so its no does not count. An older ask counts only once it is answered, or one that was lost
-    /// would hide that server's no for good.
+    /// `None` while neither side has won. A server's no does not count if the server may have got the token since:
+    /// from a spread during the vote, or from an earlier ask that it has answered during the vote. An ask that stays
+    /// unanswered changes nothing, since one that was lost would otherwise hide that server's no for good.
     pub(super) fn outcome<T>(&self, votes: &Votes<T>, is_yes: impl Fn(&T) -> bool) -> Option<bool> {
         if votes.outcome(&is_yes)? {
             return Some(true);

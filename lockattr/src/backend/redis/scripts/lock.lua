@@ -90,7 +90,7 @@ local function transfer(lock, token, ttl, former)
   local stored = find(lock, kept(former)) or find(lock, former)
   if not stored then return renew(lock, token, ttl) end
   replace(lock, stored, token, lock.now + ttl * MS, 0)
-  -- A shared holder's late ask can have put it beside its kept entry, where a second transfer would find it.
+  -- A shared holder's late ask can have stored `former` beside its kept entry, where a second transfer would find it.
   release(lock, former, '0')
   return true
 end
